@@ -1,0 +1,59 @@
+"""From shards back to documents, checking everything on the way."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from tokenloom.pipeline.dataset import index
+from tokenloom.pipeline.dataset.records import DamagedRecord, decode_row, split_records
+from tokenloom.pipeline.dataset.schema import Shard
+
+if TYPE_CHECKING:
+    from tokenloom.pipeline.dataset.log import Dataset
+
+
+def decode_documents(dataset: "Dataset", split: str | None) -> Iterator[dict[str, Any]]:
+    dataset.check_sizes()
+    for shard in dataset.shards(split):
+        segments = []
+        for example in _examples(dataset, shard):
+            row = decode_row(example, dataset.manifest.token_dtype)
+            segments.append(np.split(row.tokens, np.cumsum(row.segment_lengths)))
+        for batch in index.read(dataset.storage, shard.index).to_batches(max_chunksize=4096):
+            for entry in batch.to_pylist():
+                places = zip(entry["rows"], entry["segments"], strict=True)
+                ids = np.concatenate([segments[row][segment] for row, segment in places])
+                yield {
+                    "text": dataset.tokenizer.decode(ids[:-1]),
+                    **{key: entry[key] for key in ("source", "line", "id", "variant")},
+                    "split": shard.split,
+                }
+
+
+def verify(dataset: "Dataset") -> None:
+    dataset.check_sizes()
+    _ = dataset.tokenizer  # checked against the manifest as it loads
+    for commit in dataset.commits:
+        indexed = sum(rows for *_, rows in index.read_blocks(dataset.storage, commit.blocks))
+        if indexed != sum(shard.rows for shard in commit.shards):
+            raise dataset.damage(commit.blocks, "does not match its commit")
+        for shard in commit.shards:
+            _examples(dataset, shard)
+            if len(index.read(dataset.storage, shard.index)) != shard.documents:
+                raise dataset.damage(shard.index, "does not match its shard")
+        for name in commit.rejects:
+            if not dataset.storage.exists(name):
+                raise dataset.damage(name, "is missing")
+
+
+def _examples(dataset: "Dataset", shard: Shard) -> list[bytes]:
+    data = dataset.storage.read(shard.path)
+    try:
+        examples = list(split_records(data))
+    except DamagedRecord as cause:
+        raise dataset.damage(shard.path, str(cause)) from None
+    if xxh3_128_hexdigest(data) != shard.checksum:
+        raise dataset.damage(shard.path, "is damaged: it is not the file that was committed")
+    return examples

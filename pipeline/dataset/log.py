@@ -1,0 +1,168 @@
+"""A dataset as a reader sees it: a manifest and a log of commits."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+import orjson
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset import index
+from tokenloom.pipeline.dataset.schema import (
+    FORMAT,
+    MANIFEST,
+    SPLITS,
+    TOKENIZER,
+    Commit,
+    Manifest,
+    Shard,
+    commit_name,
+)
+from tokenloom.pipeline.dataset.storage import Storage
+from tokenloom.pipeline.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a shard, at which a reader can start."""
+
+    path: str  # the shard's full path
+    offset: int
+    size: int  # in bytes
+    rows: int
+
+
+def is_dataset(path: str | os.PathLike[str]) -> bool:
+    storage = Storage(os.fspath(path))
+    return storage.exists(MANIFEST) and bool(storage.names("commits"))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One version of a dataset. Later commits do not change what it shows."""
+
+    storage: Storage
+    manifest: Manifest
+    commits: list[Commit]
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], version: int | None = None) -> Self:
+        """The dataset as of commit `version`, by default the newest."""
+        storage = Storage(os.fspath(path))
+        if not is_dataset(path):
+            cause = "is not a finished dataset" if storage.exists("") else "does not exist"
+            raise TokenloomError(
+                f"{storage.root} {cause}.\n"
+                f"Make it with: tokenloom prepare INPUT --out {storage.root}"
+            )
+        manifest = _load(storage, MANIFEST, lambda fields: Manifest(**fields))
+        if version is None:
+            stems = (os.path.basename(n).removesuffix(".json") for n in storage.names("commits"))
+            version = max((int(stem) for stem in stems if stem.isdecimal()), default=1)
+        names = map(commit_name, range(1, version + 1))
+        return cls(storage, manifest, [_load(storage, name, Commit.from_json) for name in names])
+
+    @property
+    def path(self) -> str:
+        return self.storage.root
+
+    @property
+    def version(self) -> int:
+        return self.commits[-1].number
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        path = self.storage.path(TOKENIZER)
+        if not self.storage.exists(TOKENIZER):
+            raise TokenloomError(f"{path} is missing.")
+        tokenizer = Tokenizer(self.storage.read(TOKENIZER), path)
+        if tokenizer.sha256 != self.manifest.tokenizer_sha256:
+            raise TokenloomError(f"{path} is not the tokenizer that this dataset was made with.")
+        return tokenizer
+
+    def shards(self, split: str | None = None) -> list[Shard]:
+        return [s for commit in self.commits for s in commit.shards if split in (None, s.split)]
+
+    def blocks(self, split: str) -> list[Block]:
+        """Every block of a split, in the order of `shards`."""
+        wanted = {shard.path for shard in self.shards(split)}
+        return [
+            Block(self.storage.path(shard), *numbers)
+            for commit in self.commits
+            for shard, *numbers in index.read_blocks(self.storage, commit.blocks)
+            if shard in wanted
+        ]
+
+    def documents(self, split: str | None = None) -> Iterator[dict[str, Any]]:
+        """Every document, decoded from the shards: text, source, line, id, split and variant."""
+        from tokenloom.pipeline.dataset.decoding import decode_documents
+
+        return decode_documents(self, split)
+
+    def check_sizes(self) -> None:
+        """Refuse a missing or shortened shard, without reading any."""
+        for shard in self.shards():
+            if not self.storage.exists(shard.path):
+                raise self.damage(shard.path, "is missing")
+            if (size := self.storage.size(shard.path)) != shard.size:
+                cause = "is cut short" if size < shard.size else "is damaged"
+                raise self.damage(shard.path, f"{cause}: it has {size:,} bytes, not {shard.size:,}")
+
+    def verify(self) -> None:
+        """Read everything, and raise an error that names the first damaged file."""
+        from tokenloom.pipeline.dataset.decoding import verify
+
+        verify(self)
+
+    def damage(self, name: str, cause: str) -> TokenloomError:
+        return TokenloomError(
+            f"{self.storage.path(name)} {cause}.\n"
+            "Restore it from a copy, or prepare the dataset again with --overwrite."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """What `inspect --json` prints."""
+
+        def by_name(field: str) -> dict[str, int]:
+            total = sum((Counter(getattr(c, field)) for c in self.commits), Counter[str]())
+            return dict(sorted(total.items()))
+
+        return {
+            "format": self.manifest.format,
+            "commits": self.version,
+            "seq_len": self.manifest.seq_len,
+            "vocab_size": self.manifest.vocab_size,
+            "documents_read": sum(commit.documents_read for commit in self.commits),
+            "documents_kept": sum(commit.documents_kept for commit in self.commits),
+            **{field: by_name(field) for field in ("dropped", "repairs", "copies")},
+            "splits": {split: self.totals(split) for split in SPLITS},
+            "settings": self.manifest.settings,
+        }
+
+    def totals(self, split: str) -> dict[str, Any]:
+        """A split's shards, rows, tokens, documents, text_bytes and fill."""
+        shards = self.shards(split)
+        fields = ("rows", "tokens", "documents", "text_bytes")
+        totals = {field: sum(getattr(shard, field) for shard in shards) for field in fields}
+        fill = totals["tokens"] / max(totals["rows"] * self.manifest.seq_len, 1)
+        return {"shards": len(shards), **totals, "fill": fill}
+
+
+def _load(storage: Storage, name: str, build: Callable[[dict[str, Any]], T]) -> T:
+    path = storage.path(name)
+    try:
+        fields = orjson.loads(storage.read(name))
+        if fields["format"] > FORMAT:
+            raise TokenloomError(
+                f"{path} has format {fields['format']}, and this tokenloom reads up to {FORMAT}. "
+                "Upgrade tokenloom."
+            )
+        return build(fields)
+    except FileNotFoundError:
+        raise TokenloomError(f"{path} is missing.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise TokenloomError(f"{path} is damaged: {error}") from None

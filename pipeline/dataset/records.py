@@ -1,0 +1,142 @@
+"""Rows as TFRecords of `tf.train.Example`, written and read without TensorFlow.
+
+An Example is a protocol buffer of nested, length-prefixed fields. Writing those few bytes directly
+is several times as fast as building messages, and their order is fixed.
+"""
+
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from google_crc32c import value as crc32c
+from numpy.typing import NDArray
+
+from tokenloom.pipeline.dataset.packing import Packed
+
+BLOCK_ROWS = 128
+
+_BYTES_LIST, _INT64_LIST = 1, 3  # field numbers in tf.train.Feature
+
+
+class Row(NamedTuple):
+    tokens: NDArray[np.integer]
+    segment_lengths: list[int]
+    segment_previous: list[int]
+
+
+class DamagedRecord(Exception):
+    pass
+
+
+def encode_shard(packed: Packed) -> tuple[bytes, list[tuple[int, int, int]]]:
+    """A shard's bytes, and the offset, size and row count of each of its blocks."""
+    tokens = packed.tokens.astype(packed.tokens.dtype.newbyteorder("<"), copy=False)
+    lengths = list(map(_varint, packed.segment_lengths.tolist()))
+    previous = list(map(_varint, packed.segment_previous.tolist()))
+    starts = packed.row_starts.tolist()
+    records = []
+    for row, start, stop in zip(tokens, starts, starts[1:], strict=False):
+        features = (
+            _feature(b"tokens", _BYTES_LIST, row.tobytes()),
+            _feature(b"segment_lengths", _INT64_LIST, b"".join(lengths[start:stop])),
+            _feature(b"segment_previous", _INT64_LIST, b"".join(previous[start:stop])),
+        )
+        example = _field(1, sum(map(len, features))) + b"".join(features)
+        records.append(_header(len(example)) + example + _checksum(example))
+    blocks, offset = [], 0
+    for first in range(0, len(records), BLOCK_ROWS):
+        block = records[first : first + BLOCK_ROWS]
+        size = sum(map(len, block))
+        blocks.append((offset, size, len(block)))
+        offset += size
+    return b"".join(records), blocks
+
+
+def split_records(shard: bytes) -> Iterator[bytes]:
+    """Each serialised Example, after checking its checksums."""
+    at = 0
+    while at < len(shard):
+        header = shard[at : at + 12]
+        length = int.from_bytes(header[:8], "little")
+        end = at + 12 + length
+        if len(header) == 12 and header != _header(length):
+            raise DamagedRecord(f"is damaged: the record at byte {at:,} has a bad header")
+        if end + 4 > len(shard):
+            raise DamagedRecord(f"is cut short in the record at byte {at:,}")
+        example = shard[at + 12 : end]
+        if _checksum(example) != shard[end : end + 4]:
+            raise DamagedRecord(f"is damaged: the record at byte {at:,} fails its checksum")
+        yield example
+        at = end + 4
+
+
+def decode_row(example: bytes, token_dtype: str) -> Row:
+    """The row in an Example that `encode_shard` wrote."""
+    (features,) = _fields(example)
+    values = {}
+    for entry in _fields(features):
+        name, feature = _fields(entry)
+        (value_list,) = _fields(feature)
+        (values[name],) = _fields(value_list)
+    return Row(
+        np.frombuffer(values[b"tokens"], np.dtype(token_dtype).newbyteorder("<")),
+        list(_varints(values[b"segment_lengths"])),
+        list(_varints(values[b"segment_previous"])),
+    )
+
+
+def _feature(name: bytes, kind: int, payload: bytes) -> bytes:
+    return _feature_prefix(name, kind, len(payload)) + payload
+
+
+@lru_cache(maxsize=4096)
+def _feature_prefix(name: bytes, kind: int, size: int) -> bytes:
+    """All of a map entry that precedes its payload, built from the inside out."""
+    prefix = b""
+    for number in (1, kind, 2):  # the list's values, the feature's list, the entry's value
+        prefix = _field(number, len(prefix) + size) + prefix
+    prefix = _field(1, len(name)) + name + prefix
+    return _field(1, len(prefix) + size) + prefix
+
+
+def _field(number: int, size: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(size)
+
+
+@lru_cache(maxsize=1 << 16)
+def _varint(number: int) -> bytes:
+    if number < 128:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+@lru_cache(maxsize=4096)
+def _header(length: int) -> bytes:
+    encoded = struct.pack("<Q", length)
+    return encoded + _checksum(encoded)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _fields(message: bytes) -> Iterator[bytes]:
+    at = 0
+    while at < len(message):
+        size = next(_varints(message[at + 1 : at + 11]))
+        at += 1 + len(_varint(size))
+        yield message[at : at + size]
+        at += size
+
+
+def _varints(data: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in data:
+        number |= (byte & 127) << shift
+        shift += 7
+        if byte < 128:
+            yield number
+            number = shift = 0

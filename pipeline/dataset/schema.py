@@ -1,0 +1,77 @@
+"""What manifest.json and the commits hold."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+FORMAT = 1
+SPLITS = ("train", "val")
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+
+
+def commit_name(number: int) -> str:
+    return f"commits/{number}.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What the first commit freezes."""
+
+    settings: dict[str, Any]
+    seq_len: int
+    token_dtype: str  # "uint16" or "uint32"
+    vocab_size: int
+    end_of_text_id: int
+    tokenizer_sha256: str
+    # 16 hexadecimal digits. A document whose content hash sorts below them is for validation.
+    val_threshold: str
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str  # relative to the dataset
+    index: str  # the index of its documents
+    split: str
+    rows: int
+    tokens: int  # without padding
+    documents: int  # originals and augmented copies
+    text_bytes: int  # UTF-8 bytes of those documents
+    size: int  # of the file
+    checksum: str  # XXH3-128 of the file
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far an input has been read, and how to tell whether it has changed since."""
+
+    size: int
+    lines: int
+    modified_ns: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Commit:
+    number: int
+    shards: list[Shard]
+    blocks: str  # the index of those shards' blocks
+    rejects: list[str]
+    inputs: dict[str, Position]
+    documents_read: int
+    documents_kept: int
+    dropped: dict[str, int]  # by reason; read = kept + dropped
+    repairs: dict[str, int]  # changes made to the text, by kind
+    copies: dict[str, int]  # augmented copies: kept, and dropped by reason
+    format: int = FORMAT
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        shards = [Shard(**shard) for shard in fields["shards"]]
+        inputs = {name: Position(**position) for name, position in fields["inputs"].items()}
+        return cls(**{**fields, "shards": shards, "inputs": inputs})
+
+    @property
+    def files(self) -> list[str]:
+        of_shards = [name for shard in self.shards for name in (shard.path, shard.index)]
+        return [*of_shards, self.blocks, *self.rejects]

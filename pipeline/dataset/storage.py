@@ -1,0 +1,105 @@
+"""Every file operation on a dataset. A file appears whole or not at all, and never changes."""
+
+import contextlib
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from tokenloom.errors import TokenloomError
+
+# Scratch files of an unfinished job. Nothing in here is part of the dataset.
+WORK = ".tokenloom-work"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The files under one folder, by names relative to it."""
+
+    root: str
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def exists(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(self.path(name))
+
+    def open(self, name: str) -> BinaryIO:
+        return open(self.path(name), "rb")
+
+    def read(self, name: str) -> bytes:
+        return Path(self.path(name)).read_bytes()
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return sorted(os.path.join(folder, name) for name in os.listdir(self.path(folder)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        """Write a file whose name determines its content, so that writing it twice is harmless."""
+        with self._staged(name, data) as staged:
+            os.replace(staged, self.path(name))
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write the file unless it exists, and say whether it now holds `data`."""
+        with self._staged(name, data) as staged:
+            try:
+                os.link(staged, self.path(name))
+            except FileExistsError:
+                return self.read(name) == data
+        folder = os.open(os.path.dirname(self.path(name)), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+        return True
+
+    def delete(self, name: str) -> None:
+        Path(self.path(name)).unlink(missing_ok=True)
+
+    def clear_work(self) -> None:
+        for name in self.names(WORK):
+            self.delete(name)
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(self.path(WORK))
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep other jobs on this machine out. The system releases the lock if its holder dies."""
+        os.makedirs(self.root, exist_ok=True)
+        folder = os.open(self.root, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TokenloomError(
+                    f"another job is writing {self.root}. Run this again when it has ended."
+                ) from None
+            yield
+        finally:
+            os.close(folder)
+
+    @contextlib.contextmanager
+    def _staged(self, name: str, data: bytes | memoryview) -> Iterator[str]:
+        staged = self.path(f"{WORK}/{uuid.uuid4().hex}.partial")
+        for path in (staged, self.path(name)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            with open(staged, "wb") as file:
+                file.write(data)
+                if not name.startswith(WORK):  # scratch files are checked before they are reused
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield staged
+        except OSError as error:
+            error.filename = self.path(name)
+            raise
+        finally:
+            Path(staged).unlink(missing_ok=True)

@@ -1,0 +1,150 @@
+"""Text to token ids and back, for both the pipeline and the trainer."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import orjson
+import tokenizers
+from numpy.typing import NDArray
+
+from tokenloom.errors import TokenloomError
+from tokenloom.hub import hub_file
+from tokenloom.progress import warn
+
+END_OF_TEXT = "<|endoftext|>"
+_END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+# The fast encoder is compared with the reference on this much of every batch, and on _PROBE.
+_CHECKED_DOCUMENTS = 8
+_CHECKED_BYTES = 2048
+_PROBE = f"It's 12,345 o'clock:\r\n\n\t  naïve e\u0301 हिन्दी العَرَبِيَّة 日本語 👩‍🔬 {END_OF_TEXT} \x00 ".encode()
+_REFERENCE_BATCH_BYTES = 1 << 20  # `tokenizers` needs about 100 times its input in memory
+
+Ids = NDArray[np.uint32]
+
+
+class Tokenizer:
+    """A tokenizer.json, made safe for packing.
+
+    Truncation, padding and template tokens are taken out, and a special token's name in a
+    document stays text. `json` is the result, and is all that a dataset or a model stores.
+    """
+
+    def __init__(self, json: str | bytes, name: str = "the tokenizer") -> None:
+        try:
+            spec = orjson.loads(json)
+            spec.update(truncation=None, padding=None, post_processor=None)
+            if spec["model"].get("dropout"):
+                spec["model"]["dropout"] = None
+            self.json: bytes = orjson.dumps(spec, option=orjson.OPT_SORT_KEYS)
+            self._reference = tokenizers.Tokenizer.from_buffer(self.json)
+        except Exception as error:  # `tokenizers` raises nothing more specific
+            raise TokenloomError(f"{name} is not a valid tokenizer.json: {error}") from None
+        self._reference.encode_special_tokens = True
+        specials = {t["content"]: t["id"] for t in spec.get("added_tokens") or () if t["special"]}
+        end_name = next((known for known in _END_NAMES if known in specials), None)
+        if end_name is None:
+            raise TokenloomError(
+                f"{name} has no end-of-text token to close documents with.\n"
+                f'Add one with add_special_tokens(["{END_OF_TEXT}"]), or use --tokenizer train:N.'
+            )
+        self.end_of_text: str = end_name
+        self.end_of_text_id: int = self._reference.token_to_id(end_name)
+
+    @classmethod
+    def load(cls, name: Any) -> Self:
+        """From `bytes`, a file, a folder, a hub name, or a tokenizers or transformers object."""
+        if isinstance(name, cls):
+            return name
+        if not isinstance(name, str | Path):
+            backend = getattr(name, "backend_tokenizer", name)
+            if not hasattr(backend, "to_str"):
+                raise TokenloomError(
+                    f"a {type(name).__name__} is not a tokenizer. Pass a name, a path, or a "
+                    "tokenizer from `tokenizers` or `transformers`."
+                )
+            return cls(backend.to_str())
+        if name == "bytes":
+            return cls(_byte_tokenizer().to_str())
+        path = Path(name)
+        if path.is_dir() and ((path / "tokenizer.json").exists() or "/" in str(name)):
+            path /= "tokenizer.json"
+        if path.is_file():
+            return cls(path.read_bytes(), str(path))
+        if path.suffix == ".json":
+            raise TokenloomError(f"{path} does not exist.")
+        downloaded = hub_file(str(name), "tokenizer.json")
+        if downloaded is None:
+            raise TokenloomError(f"{name} has no tokenizer.json on huggingface.co.")
+        return cls(downloaded.read_bytes(), str(name))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[bytes]]:
+        return type(self), (self.json,)
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.json).hexdigest()
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._reference.get_vocab())
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.vocabulary.values()) + 1
+
+    def encode(self, text: str) -> list[int]:
+        """One text's ids, with no end-of-text."""
+        return list(self._reference.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int] | NDArray[np.integer]) -> str:
+        return str(self._reference.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+    def encode_batch(self, texts: Sequence[bytes]) -> list[Ids]:
+        """The ids of many UTF-8 texts, with no end-of-text, by the fastest encoder that agrees."""
+        if self._fast is not None and not self._fast_agrees(texts):
+            warn("gigatoken disagrees with `tokenizers` on this text; using `tokenizers`.")
+            self._fast = None
+        if self._fast is not None:
+            return list(map(self._fast.encode, texts))
+        encoded: list[Ids] = []
+        ends = np.cumsum([len(text) for text in texts]) // _REFERENCE_BATCH_BYTES
+        cuts = [0, *(np.flatnonzero(np.diff(ends)) + 1), len(texts)]
+        for start, stop in zip(cuts, cuts[1:], strict=False):
+            batch = [text.decode() for text in texts[start:stop]]
+            results = self._reference.encode_batch_fast(batch, add_special_tokens=False)
+            encoded += [np.array(result.ids, np.uint32) for result in results]
+        return encoded
+
+    @cached_property
+    def _fast(self) -> Any:
+        spec = orjson.loads(self.json)
+        spec["added_tokens"] = [t for t in spec.get("added_tokens") or () if not t["special"]]
+        try:
+            import gigatoken
+
+            return gigatoken.Tokenizer.from_json(orjson.dumps(spec)).backend
+        except (ImportError, ValueError, RuntimeError):  # absent, or not a model that it knows
+            return None
+
+    def _fast_agrees(self, texts: Sequence[bytes]) -> bool:
+        sample = [_PROBE, *texts[:: len(texts) // _CHECKED_DOCUMENTS + 1]]
+        heads = (text[:_CHECKED_BYTES].decode(errors="ignore") for text in sample)
+        return all(self._fast.encode(head).tolist() == self.encode(head) for head in heads)
+
+
+def _byte_tokenizer() -> tokenizers.Tokenizer:
+    """Each byte's id is its value, and end-of-text is 256."""
+    # Byte-level BPE writes printable bytes as themselves and the others from U+0100 on.
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    vocabulary = {chr(b) if chr(b) in alphabet else next(stand_ins): b for b in range(256)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer

@@ -1,0 +1,36 @@
+"""From raw text to a GPT-2 you can trust.
+
+The names in `__all__` are the whole public API. Each is imported on first use, because
+Beam and TensorFlow take seconds to load.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenloom.api import prepare, train
+    from tokenloom.errors import TokenloomError
+    from tokenloom.trainer.config import GPT2Config
+    from tokenloom.trainer.model import GPT2
+    from tokenloom.trainer.reader import load_dataset
+
+__all__ = ["GPT2", "GPT2Config", "TokenloomError", "load_dataset", "prepare", "train"]
+
+_HOMES = {
+    "GPT2": "trainer.model",
+    "GPT2Config": "trainer.config",
+    "TokenloomError": "errors",
+    "load_dataset": "trainer.reader",
+    "prepare": "api",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
+    return getattr(import_module(f"tokenloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,20 @@
+"""The error that users see without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TokenloomError(Exception):
+    """A fault that the user can mend. The message names the place, the cause and the way on."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def listed(words: Iterable[str], last: str = "and") -> str:
+    """Join words as a sentence would: "a, b and c"."""
+    *rest, final = list(words) or ["none"]
+    return f"{', '.join(rest)} {last} {final}" if rest else final

@@ -1,0 +1,165 @@
+"""How a setting is declared: once, for its flag, recipe key, keyword and reference page.
+
+    @dataclass(frozen=True)
+    class TrainSettings(Settings):
+        steps: int = option(1000, "optimizer steps", minimum=1)
+
+A setting's type is bool, int, float or str, optionally `| None`, or a tuple (a repeatable flag).
+"""
+
+import dataclasses
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tokenloom.errors import TokenloomError, did_you_mean, listed
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    metavar: str | None = None
+    choices: tuple[str, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    below: float | None = None
+    path: bool = False  # it may name a file, which a recipe gives relative to itself
+    objects: bool = False  # Python callers may pass an object in place of its name
+    affects_result: bool = True  # changing it on an existing output is refused
+    # Taken from the dataclass field:
+    name: str = ""
+    default: Any = None
+    kind: type = str
+    optional: bool = False
+    repeatable: bool = False
+
+    @property
+    def flag(self) -> str:
+        return flag(self.name)
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """Declare a dataclass field as a setting. `details` are fields of `Option`."""
+    return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checks and converts every value on construction, wherever it came from."""
+
+    def __post_init__(self) -> None:
+        for declared in self.options():
+            value = _checked(declared, getattr(self, declared.name))
+            object.__setattr__(self, declared.name, value)
+
+    @classmethod
+    def options(cls) -> list[Option]:
+        hints = typing.get_type_hints(cls)
+        return [_described(field, hints[field.name]) for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for key in values:
+            if key not in names:
+                raise TokenloomError(f'there is no option "{key}".{did_you_mean(str(key), names)}')
+        return cls(**values)
+
+    def result_values(self) -> dict[str, Any]:
+        """The settings that affect the result, as JSON would give them back."""
+        values = {o.name: getattr(self, o.name) for o in self.options() if o.affects_result}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """One phrase per setting that differs, such as "--seed was 0 and is now 1".
+
+    A setting that `stored` lacks came with a later release, and counts as unset there.
+    """
+
+    def shown(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(str, value)) or "unset"
+        return "unset" if value is None else str(value)
+
+    return [
+        f"{flag(name)} was {shown(stored.get(name))} and is now {shown(value)}"
+        for name, value in wanted.items()
+        if (stored[name] != value if name in stored else value)
+    ]
+
+
+def _described(field: dataclasses.Field[Any], hint: Any) -> Option:
+    arguments = typing.get_args(hint)
+    return dataclasses.replace(
+        field.metadata["option"],
+        name=field.name,
+        default=field.default,
+        kind=next((kind for kind in (bool, int, float) if kind in (hint, *arguments)), str),
+        optional=types.NoneType in arguments,
+        repeatable=typing.get_origin(hint) is tuple,
+    )
+
+
+def _checked(declared: Option, value: Any) -> Any:
+    if declared.repeatable:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return tuple(_checked_item(declared, item) for item in items)
+    if value is None and declared.optional:
+        return None
+    return _checked_item(declared, value)
+
+
+def _checked_item(declared: Option, value: Any) -> Any:
+    def refusal(expected: str) -> TokenloomError:
+        return TokenloomError(f"{declared.flag} must be {expected}, not {value!r}.")
+
+    if declared.kind is bool:
+        if not isinstance(value, bool):
+            raise refusal("true or false")
+        return value
+    if declared.kind is str:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if value is False and "off" in declared.choices:  # YAML reads a bare `off` as false
+            value = "off"
+        if declared.choices and value not in declared.choices:
+            raise refusal(listed(declared.choices, "or"))
+        plain = value is None or isinstance(value, numbers.Number | dict | list)
+        if not isinstance(value, str) and (plain or not declared.objects):
+            raise refusal("text")
+        return value
+
+    number = _number(value)
+    if number is None or (declared.kind is int and number != int(number)):
+        raise refusal("a whole number" if declared.kind is int else "a number")
+    value = declared.kind(number)
+    if declared.minimum is not None and value < declared.minimum:
+        raise refusal(f"at least {declared.minimum}")
+    if declared.maximum is not None and value > declared.maximum:
+        raise refusal(f"at most {declared.maximum}")
+    if declared.below is not None and value >= declared.below:
+        raise refusal(f"below {declared.below}")
+    return value
+
+
+def _number(value: Any) -> float | None:
+    """Flags are text, and so is 3e-4 to YAML."""
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, numbers.Integral) or (isinstance(value, str) and value.isdecimal()):
+        return int(value)
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return number if math.isfinite(number) else None
