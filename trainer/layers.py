@@ -1,0 +1,77 @@
+"""The parts of a GPT-2 that hold weights, named and laid out as in a Hugging Face file."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tokenloom.trainer.config import NORM_EPSILON
+from tokenloom.trainer.dropout import Dropout
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the blocks share in one pass."""
+
+    visible: tf.Tensor  # bool [batch, queries, keys]
+    dropout: Dropout = dataclasses.field(default_factory=Dropout)
+    # In decoding: takes a layer's name and its new keys and values, and returns all so far.
+    cache: Callable[[str, tf.Tensor, tf.Tensor], Sequence[tf.Tensor]] | None = None
+
+
+class Layer(keras.layers.Layer):
+    """Complete once constructed. It casts for itself, so that the residuals can stay float32."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, autocast=False)
+        self.built = True
+
+    def parameter(self, name: str, value: NDArray[np.floating]) -> keras.Variable:
+        def initial(shape: Any, dtype: Any = None) -> tf.Tensor:
+            return tf.constant(value, dtype)
+
+        return self.add_weight(shape=value.shape, initializer=initial, autocast=False, name=name)
+
+
+class Embedding(Layer):
+    def __init__(self, name: str, table: NDArray[np.float32]) -> None:
+        super().__init__(name)
+        self.weight = self.parameter("weight", table)
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        # The stock gradient is sparse, which suits neither an all-reduce nor XLA.
+        @tf.custom_gradient
+        def look_up(table: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
+            rows = table.shape[0]
+            return tf.gather(table, ids), lambda up: tf.math.unsorted_segment_sum(up, ids, rows)
+
+        return look_up(tf.convert_to_tensor(self.weight))
+
+
+class Linear(Layer):
+    """[tokens, in] to [tokens, out], in the policy's compute type."""
+
+    def __init__(self, name: str, matrix: NDArray[np.float32]) -> None:
+        super().__init__(name)
+        self.weight = self.parameter("weight", matrix)
+        self.bias = self.parameter("bias", np.zeros(matrix.shape[1], np.float32))
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        x, weight, bias = (tf.cast(t, self.compute_dtype) for t in (x, self.weight, self.bias))
+        return tf.matmul(x, weight) + bias
+
+
+class LayerNorm(Layer):
+    def __init__(self, name: str, width: int) -> None:
+        super().__init__(name)
+        self.weight = self.parameter("weight", np.ones(width, np.float32))
+        self.bias = self.parameter("bias", np.zeros(width, np.float32))
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        centred = x - tf.reduce_mean(x, -1, keepdims=True)
+        variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + NORM_EPSILON) * self.weight + self.bias

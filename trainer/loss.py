@@ -1,0 +1,90 @@
+"""The output layer and the cross-entropy as one operation, which never holds all the logits."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tokenloom.trainer.model import GPT2, Inputs
+
+_CHUNK_LOGITS = 1 << 24
+
+
+def summed_loss(
+    model: GPT2,
+    inputs: Inputs,
+    targets: tf.Tensor,
+    weights: tf.Tensor,
+    dropout_keys: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """The sum over tokens of weight × cross-entropy, in nats, as a float32 scalar.
+
+    A sum, so that the caller can divide by the count of real tokens over all replicas.
+    """
+    hidden = model.backbone(inputs, dropout_keys=dropout_keys, training=False)
+    hidden = tf.cast(tf.reshape(hidden, [-1, model.config.n_embd]), model.compute_dtype)
+    targets = tf.reshape(tf.cast(targets, tf.int32), [-1])
+    weights = tf.reshape(tf.cast(weights, tf.float32), [-1])
+
+    @tf.custom_gradient
+    def output_loss(hidden: tf.Tensor, table: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tuple]]:
+        loss, to_hidden, to_table = _in_chunks(
+            hidden, tf.cast(table, hidden.dtype), targets, weights, model.config.vocab_size
+        )
+        return loss, lambda up: (tf.cast(up * to_hidden, hidden.dtype), up * to_table)
+
+    return output_loss(hidden, tf.convert_to_tensor(model.backbone.tokens.weight))
+
+
+def _in_chunks(
+    hidden: tf.Tensor, table: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The loss and its gradients with respect to `hidden` and `table`, a chunk of tokens at a time.
+
+    Each chunk's gradients are taken while its logits are at hand, so none is kept or recomputed.
+    Where only the loss is used, XLA removes that work.
+    """
+    tokens, width = tf.shape(hidden)[0], hidden.shape[1]
+    count = -(-tokens // max(_CHUNK_LOGITS // table.shape[0], 1))
+    size = -(-tokens // count)
+    spare = [[0, count * size - tokens]]
+    hidden = tf.reshape(tf.pad(hidden, [*spare, [0, 0]]), [count, size, width])
+    targets, weights = (tf.reshape(tf.pad(t, spare), [count, size]) for t in (targets, weights))
+
+    loss, to_table = tf.zeros(()), tf.zeros(table.shape)
+    to_hidden = tf.TensorArray(tf.float32, count)
+
+    def add_chunk(
+        i: tf.Tensor, loss: tf.Tensor, to_hidden: tf.TensorArray, to_table: tf.Tensor
+    ) -> tuple:
+        more, of_hidden, of_table = _chunk(hidden[i], table, targets[i], weights[i], vocab_size)
+        return i + 1, loss + more, to_hidden.write(i, of_hidden), to_table + of_table
+
+    _, loss, to_hidden, to_table = tf.while_loop(
+        lambda i, *_: i < count,
+        add_chunk,
+        (0, loss, to_hidden, to_table),
+        parallel_iterations=1,
+        maximum_iterations=count,
+    )
+    return loss, tf.reshape(to_hidden.stack(), [-1, width])[:tokens], to_table
+
+
+def _chunk(
+    hidden: tf.Tensor, table: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    ids = tf.range(table.shape[0])
+    logits = tf.cast(tf.matmul(hidden, table, transpose_b=True), tf.float32)
+    if vocab_size < table.shape[0]:
+        logits += tf.where(ids < vocab_size, 0.0, -1e30)
+    largest = tf.reduce_max(logits, -1)
+    odds = tf.exp(logits - largest[:, None])
+    total = tf.reduce_sum(odds, -1)
+    # A target of weight 0 may be anything, such as transformers' -100.
+    chosen = tf.gather(logits, tf.where(weights == 0, 0, targets), batch_dims=1)
+    loss = tf.reduce_sum(weights * (tf.math.log(total) + largest - chosen))
+
+    hits = tf.where(ids == targets[:, None], weights[:, None], 0.0)
+    to_logits = tf.cast(odds * (weights / total)[:, None] - hits, hidden.dtype)
+    to_hidden = tf.matmul(to_logits, table)
+    to_table = tf.matmul(to_logits, hidden, transpose_a=True)
+    return loss, tf.cast(to_hidden, tf.float32), tf.cast(to_table, tf.float32)

@@ -1,0 +1,139 @@
+"""How well a model predicts text. TensorFlow is imported only once there is something to score."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.dataset.packing import Packed, pack_documents
+from tokenloom.progress import Progress
+from tokenloom.trainer import pretrained
+
+_BATCH_TOKENS = 2048
+_GROUP_BYTES = 1 << 24  # texts are packed this much at a time, so that any amount fits in memory
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # nats per token
+    perplexity: float
+    bits_per_byte: float  # per byte of UTF-8, so it compares models with different tokenizers
+    tokens: int  # each document's closing end-of-text included
+
+    @classmethod
+    def of(cls, nats: float, tokens: int, text_bytes: int) -> "Score":
+        loss = nats / tokens
+        perplexity = math.inf if loss > 709 else math.exp(loss)
+        return cls(loss, perplexity, nats / math.log(2) / text_bytes, tokens)
+
+
+def score_texts(model_name: str, texts: Iterable[str]) -> Score:
+    """Score every token of every text, and its closing end-of-text, once. Empty texts are skipped.
+
+    As in training, a text begins after end-of-text, and is cut if it is longer than the context.
+    """
+    return _score_texts(pretrained.locate(model_name), texts)
+
+
+def score_dataset(model_name: str, dataset_path: str | os.PathLike[str]) -> Score:
+    """Score a dataset's validation split: its rows if they suit the model, and else its texts."""
+    dataset = Dataset.open(dataset_path)
+    totals, seq_len = dataset.totals("val"), dataset.manifest.seq_len
+    if not totals["rows"]:
+        raise TokenloomError(
+            f"{dataset.path} has no validation split.\n"
+            "Prepare it with a larger --val-fraction, or name the text files to score."
+        )
+    dataset.check_sizes()
+    source = pretrained.locate(model_name)
+    same_ids = source.require_tokenizer().sha256 == dataset.tokenizer.sha256
+    if not same_ids or seq_len > source.config.n_positions:
+        return _score_texts(source, (document["text"] for document in dataset.documents("val")))
+
+    from tokenloom.trainer.blocks import naming_damage
+    from tokenloom.trainer.reader import validation_batches
+
+    with naming_damage(dataset):
+        batches = validation_batches(dataset, _batch_rows(totals["rows"], seq_len))
+        nats = _sum(_loss_function(source), batches, totals["tokens"])
+    return Score.of(nats, totals["tokens"], totals["text_bytes"])
+
+
+def _score_texts(source: pretrained.Source, texts: Iterable[str]) -> Score:
+    tokenizer = source.require_tokenizer()
+    groups = _groups(texts)
+    first = next(groups, None)
+    if first is None:
+        raise TokenloomError("there is no text to score: the input is empty.")
+    loss = _loss_function(source)
+    nats, tokens, text_bytes = 0.0, 0, 0
+    for group in itertools.chain([first], groups):
+        documents = tokenizer.encode_batch(group)
+        # Short texts get short rows, which changes the cost of attention and not the result.
+        longest = max(map(len, documents))
+        row_length = min(max(1 << longest.bit_length(), 64), source.config.n_positions)
+        packed = pack_documents(documents, row_length, tokenizer.end_of_text_id)
+        count = int(packed.segment_lengths.sum())
+        nats += _sum(loss, _batches(packed), count)
+        tokens += count
+        text_bytes += sum(map(len, group))
+    return Score.of(nats, tokens, text_bytes)
+
+
+def _groups(texts: Iterable[str]) -> Iterator[list[bytes]]:
+    group: list[bytes] = []
+    size = 0
+    for text in filter(None, texts):
+        group.append(text.encode())
+        size += len(group[-1])
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _batch_rows(rows: int, row_length: int) -> int:
+    return min(max(_BATCH_TOKENS // row_length, 1), rows)
+
+
+def _batches(packed: Packed) -> Iterator[tuple[Any, ...]]:
+    """Packed rows in the reader's form. The last batch is filled with padding."""
+    rows, length = packed.tokens.shape
+    size = _batch_rows(rows, length)
+    for first in range(0, rows, size):
+        ids, segments, targets = np.zeros((3, size, length), np.int32)
+        for place, row in enumerate(range(first, min(first + size, rows))):
+            pieces = slice(*packed.row_starts[row : row + 2])
+            lengths = packed.segment_lengths[pieces]
+            targets[place] = packed.tokens[row]
+            ids[place] = np.roll(targets[place], 1)
+            ids[place, np.cumsum(lengths) - lengths] = packed.segment_previous[pieces]
+            segments[place, : lengths.sum()] = np.repeat(np.arange(len(lengths)) + 1, lengths)
+        weights = (segments > 0).astype(np.float32)
+        yield {"input_ids": ids, "segment_ids": segments}, targets, weights
+
+
+def _loss_function(source: pretrained.Source) -> Callable[..., Any]:
+    import tensorflow as tf
+
+    from tokenloom.trainer.loss import summed_loss
+    from tokenloom.trainer.model import GPT2
+
+    model = GPT2.from_pretrained(source)
+    return tf.function(lambda batch: summed_loss(model, *batch), jit_compile=True, autograph=False)
+
+
+def _sum(loss: Callable[..., Any], batches: Iterable[tuple[Any, ...]], tokens: int) -> float:
+    nats = 0.0
+    with Progress("eval", tokens, "tokens") as progress:
+        for batch in batches:
+            nats += float(loss(batch))
+            progress.advance(int(np.sum(batch[2])))
+    return nats
