@@ -1,0 +1,20 @@
+"""Write a run's model as a folder that Hugging Face transformers loads."""
+
+from argparse import Namespace
+
+from tokenloom.commands import summaries
+from tokenloom.commands.arguments import Parser
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s RUN --out FOLDER"
+    parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
+    parser.add_argument("--out", required=True, metavar="FOLDER", help="the folder to write")
+
+
+def execute(arguments: Namespace) -> None:
+    from tokenloom.trainer.export import export
+
+    export(arguments.run, arguments.out)
+    print(f"Exported {arguments.run} to {arguments.out}, in Hugging Face's format.")
+    print(summaries.next_command("generate", arguments.out, "The"))

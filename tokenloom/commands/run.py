@@ -1,0 +1,55 @@
+"""Prepare, train, evaluate, export and sample, as a recipe says.
+
+Writes OUT/dataset, OUT/run and OUT/model. The same command again goes on where it stopped.
+"""
+
+import os
+from argparse import Namespace
+
+from tokenloom.commands import summaries
+from tokenloom.commands.arguments import Parser
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s RECIPE [--set KEY=VALUE]... [--overwrite]"
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key, as in train.steps=500; a path here is relative to the current folder",
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="make the dataset and the run afresh"
+    )
+
+
+def execute(arguments: Namespace) -> None:
+    from tokenloom.recipe import load_recipe
+
+    afresh = ["prepare.overwrite=true", "train.overwrite=true"] if arguments.overwrite else []
+    recipe = load_recipe(arguments.recipe, [*arguments.set, *afresh])
+    dataset, run, model = (os.path.join(recipe.out, name) for name in ("dataset", "run", "model"))
+
+    from tokenloom.pipeline.preparing import prepare
+
+    prepared = prepare(recipe.inputs, dataset, recipe.prepare)
+    print(summaries.prepared(prepared), end="\n\n")
+
+    from tokenloom.trainer.training import train
+
+    print(summaries.trained(train([dataset], run, recipe.train)), end="\n\n")
+
+    from tokenloom.trainer.export import export
+    from tokenloom.trainer.generation import generate_text
+    from tokenloom.trainer.scoring import score_dataset
+
+    if prepared.dataset.shards("val"):
+        score = score_dataset(run, dataset)
+        print(summaries.scored(score, run, "the whole validation split"), end="\n\n")
+    export(run, model)
+    for prompt in recipe.prompts:
+        print(f"Sample:\n{generate_text(model, prompt, recipe.generate)}", end="\n\n")
+    print(f"Exported the model to {model}, in Hugging Face's format.")
+    print(summaries.next_command("generate", model, "The"))

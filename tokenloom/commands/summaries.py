@@ -1,0 +1,89 @@
+"""What a command prints on stdout when it ends."""
+
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.progress import duration
+
+if TYPE_CHECKING:
+    from tokenloom.pipeline.preparing import PrepareResult
+    from tokenloom.trainer.scoring import Score
+    from tokenloom.trainer.training import TrainResult
+
+
+def prepared(result: "PrepareResult") -> str:
+    commit, summary = result.commit, result.dataset.summary()
+    if commit is None:
+        title = f"{result.path} is up to date: its inputs hold nothing new."
+    elif commit.number == 1:
+        title = f"Prepared {result.path} in {duration(result.seconds)}."
+    else:
+        added = _accounting(commit.documents_read, commit.documents_kept, commit.dropped)
+        title = f"Added to {result.path} in {duration(result.seconds)}: {added}. It now holds:"
+    return table(title, dataset_rows(summary))
+
+
+def dataset_rows(summary: Mapping[str, Any]) -> dict[str, str]:
+    counts = (summary[name] for name in ("documents_read", "documents_kept", "dropped"))
+    rows = {"documents": _accounting(*counts)}
+    rows |= {name: _by_kind(summary[name]) for name in ("repairs", "copies") if summary[name]}
+    for split, totals in summary["splits"].items():
+        rows[split] = "empty"
+        if totals["rows"]:
+            rows[split] = (
+                f"{_count(totals['rows'], 'row')} of {summary['seq_len']:,}, "
+                f"{_count(totals['tokens'], 'token')}, {totals['fill']:.2%} full"
+            )
+    return rows
+
+
+def trained(result: "TrainResult") -> str:
+    steps = _count(result.steps, "step")
+    title = f"Trained {result.path} to {steps} in {duration(result.seconds)}."
+    if not result.trained:
+        title = f"{result.path} has its {steps} already. A larger --steps extends it."
+    rows = {"parameters": f"{result.parameters:,}", "training loss": f"{result.loss:.3f}"}
+    if result.val_loss is not None:
+        rows["validation loss"] = (
+            f"{result.val_loss:.3f} ({result.val_bits_per_byte:.3f} bits per byte)"
+        )
+    return table(title, rows | {"speed": f"{result.tokens_per_second:,.0f} tokens/s"})
+
+
+def scored(score: "Score", model: str, text: str) -> str:
+    rows = {
+        "loss": f"{score.loss:.4f} nats per token",
+        "perplexity": f"{score.perplexity:,.2f}",
+        "bits per byte": f"{score.bits_per_byte:.4f}",
+        "tokens": f"{score.tokens:,}",
+    }
+    return table(f"Scored {model} on {text}.", rows)
+
+
+def table(title: str, rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())])
+
+
+def next_command(*words: str) -> str:
+    return f"Next: {shlex.join(['tokenloom', *words])}"
+
+
+def beside(path: str, suffix: str) -> str:
+    """A name to suggest for what is made from `path`."""
+    stem = path.rstrip("/")
+    return f"{stem}/../{suffix}" if stem.rpartition("/")[2] in (".", "..") else f"{stem}-{suffix}"
+
+
+def _accounting(read: int, kept: int, dropped: Mapping[str, int]) -> str:
+    reasons = f" ({_by_kind(dropped)})" if dropped else ""
+    return f"{read:,} read = {kept:,} kept + {sum(dropped.values()):,} dropped{reasons}"
+
+
+def _by_kind(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,28 @@
+"""Train a GPT-2 on a dataset, from scratch or from existing weights.
+
+The same command again resumes an interrupted run, and a larger --steps extends a finished one.
+"""
+
+from argparse import Namespace
+
+from tokenloom.commands import summaries
+from tokenloom.commands.arguments import Parser, settings_from
+from tokenloom.trainer.settings import TrainSettings
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s DATASET --out RUN [settings]"
+    parser.add_argument("data", nargs="+", metavar="DATASET", help="a folder that `prepare` wrote")
+    parser.add_argument(
+        "--out", required=True, metavar="RUN", help="the folder for checkpoints and metrics"
+    )
+    parser.add_settings(TrainSettings)
+
+
+def execute(arguments: Namespace) -> None:
+    settings = settings_from(arguments, TrainSettings)
+
+    from tokenloom.trainer.training import train
+
+    print(summaries.trained(train(arguments.data, arguments.out, settings)))
+    print(summaries.next_command("generate", arguments.out, "The"))

@@ -1,0 +1,259 @@
+"""A recipe: a YAML file with `out` and a section of settings per command.
+
+Values are taken as they are spelled, and converted by the setting that they are for. So a column
+named `no` or `2024` stays text, and `3e-4` is a number, whatever YAML would make of them.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import yaml
+
+from tokenloom.errors import TokenloomError, did_you_mean, listed
+from tokenloom.options import Option, Settings
+from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.trainer.generate_settings import GenerateSettings
+from tokenloom.trainer.settings import TrainSettings
+
+FORMAT = 1
+SECTIONS: dict[str, type[Settings]] = {
+    "prepare": PrepareSettings,
+    "train": TrainSettings,
+    "generate": GenerateSettings,
+}
+# Keys that are not settings: what the commands take as arguments.
+OWN_KEYS = {
+    "format": Option(f"the version of the recipe format, which is {FORMAT}", optional=True),
+    "out": Option("the folder for `dataset`, `run` and `model`", path=True),
+    "prepare.inputs": Option("the inputs of `prepare`", path=True, repeatable=True),
+    "generate.prompts": Option(
+        "a sample is written for each (default: one, unprompted)", repeatable=True
+    ),
+}
+KEYS = OWN_KEYS | {
+    f"{section}.{option.name}": option
+    for section, settings in SECTIONS.items()
+    for option in settings.options()
+}
+
+_NULL = "tag:yaml.org,2002:null"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_FLAG = re.compile(r"--([a-z][a-z-]*)")
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    out: str
+    inputs: list[str]
+    prepare: PrepareSettings
+    train: TrainSettings
+    generate: GenerateSettings
+    prompts: list[str]
+
+
+class _Entry(NamedTuple):
+    value: Any
+    place: str  # for messages: a file and line, or the --set that gave it
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Read and check a whole recipe. Each override is KEY=VALUE, as in train.steps=500."""
+    path = os.fspath(path)
+    folder = Path(path).parent.resolve()
+    entries = {
+        key: _entry(key, node, place, folder)
+        for key, node, place in _leaves(_parse(Path(path).read_bytes(), path), path)
+    }
+    entries |= dict(map(_override, overrides))
+    values = {key: entry.value for key, entry in entries.items()}
+    for key, example in (("out", "out: my-model"), ("prepare.inputs", "inputs: [notes.txt]")):
+        if not values.get(key):
+            raise TokenloomError(f'{path} does not give {key}. Add a line such as "{example}".')
+    out = Path(os.path.normpath(values["out"]))
+    if "://" in values["out"]:
+        raise TokenloomError(f"{entries['out'].place}: out must be a local folder.")
+    return Recipe(
+        out=str(out.relative_to(Path.cwd()) if out.is_relative_to(Path.cwd()) else out),
+        inputs=values["prepare.inputs"],
+        prepare=_settings(PrepareSettings, "prepare", entries, path),
+        train=_settings(TrainSettings, "train", entries, path),
+        generate=_settings(GenerateSettings, "generate", entries, path),
+        prompts=values.get("generate.prompts", [""]),
+    )
+
+
+def _parse(data: bytes, path: str) -> yaml.MappingNode:
+    boms = {
+        b"\xff\xfe\0\0": "utf-32",
+        b"\0\0\xfe\xff": "utf-32",
+        b"\xff\xfe": "utf-16",
+        b"\xfe\xff": "utf-16",
+    }
+    encoding = next((name for bom, name in boms.items() if data.startswith(bom)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+        root = yaml.compose(text, yaml.SafeLoader)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise TokenloomError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise TokenloomError(
+            f"{path}, line {line}: YAML does not allow the character U+{error.character:04X}. "
+            "Save the file as plain UTF-8 text."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        raise TokenloomError(_syntax_error(error, path)) from None
+    except RecursionError:
+        raise TokenloomError(f"{path} is nested too deeply to be a recipe.") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise TokenloomError(
+            f"{path} is not a recipe, which is YAML with the keys out, prepare and train."
+        )
+    for key, value in root.value:  # before any other key, which a later format may have added
+        if key.value == "format" and value.value != str(FORMAT):
+            raise TokenloomError(
+                f"{_place(path, key)}: this tokenloom reads recipes of format {FORMAT} only. "
+                "For a later format, upgrade tokenloom."
+            )
+    return root
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, path: str) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    context = f"{error.context}: " if error.context else ""
+    if error.context_mark and error.context_mark.line + 1 != line:
+        context = f"{error.context} from line {error.context_mark.line + 1}: "
+    hint = "\nIndent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+    return f"{path}, line {line}: this is not valid YAML ({context}{error.problem}).{hint}"
+
+
+def _leaves(
+    mapping: yaml.MappingNode, path: str, prefix: str = ""
+) -> Iterator[tuple[str, yaml.Node, str]]:
+    """Each dotted key with its value and place."""
+    lines: dict[str, int] = {}
+    for name, node in mapping.value:
+        place = _place(path, name)
+        if not isinstance(name, yaml.ScalarNode):
+            raise TokenloomError(f"{place}: a key must be a plain word.")
+        key = prefix + name.value
+        if key in lines:
+            raise TokenloomError(f"{place}: {key} was given already, on line {lines[key]}.")
+        lines[key] = name.start_mark.line + 1
+        if not prefix and key in KEYS and "." in key:
+            raise TokenloomError(
+                f'{place}: indent {key.split(".")[1]} under "{key.split(".")[0]}:".'
+            )
+        if key not in SECTIONS:
+            yield key, node, place
+        elif isinstance(node, yaml.MappingNode):
+            yield from _leaves(node, path, f"{key}.")
+        elif node.tag != _NULL:
+            raise TokenloomError(
+                f'{place}: {key} is a section: indent "key: value" lines under it.'
+            )
+
+
+def _place(path: str, node: yaml.Node) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"
+
+
+def _override(assignment: str) -> tuple[str, _Entry]:
+    key, equals, text = assignment.partition("=")
+    place = f"--set {assignment}"
+    if not equals or key in SECTIONS:
+        raise TokenloomError(f"{place}: write KEY=VALUE, as in --set train.steps=500.")
+    node: yaml.Node = yaml.ScalarNode(_NULL if text in ("", "null") else "", text)
+    if text.startswith("[") and key in KEYS and KEYS[key].repeatable:
+        try:
+            node = yaml.compose(text, yaml.SafeLoader)
+        except yaml.YAMLError:
+            raise TokenloomError(f"{place}: write a list as [first, second].") from None
+    return key, _entry(key, node, place, Path.cwd())
+
+
+def _entry(key: str, node: yaml.Node, place: str, folder: Path) -> _Entry:
+    if key not in KEYS:
+        raise TokenloomError(f'{place}: there is no key "{key}".{_suggestion(key)}')
+    option = KEYS[key]
+
+    def scalar(item: yaml.Node) -> Any:
+        if not isinstance(item, yaml.ScalarNode):
+            expected = "a value or a list of values" if option.repeatable else "a single value"
+            raise TokenloomError(
+                f'{place}: {key} must be {expected}.\nPut quotes around text that holds ": ", '
+                'or that begins with "{" or "[".'
+            )
+        if option.kind is bool:
+            return _BOOLEANS.get(item.value.lower(), item.value)
+        return _anchored(key, item.value, folder) if option.path and item.value else item.value
+
+    if node.tag == _NULL:
+        if not (option.optional or option.repeatable):
+            raise TokenloomError(f"{place}: {key} has no value.")
+        return _Entry([] if option.repeatable else None, place)
+    if not option.repeatable:
+        return _Entry(scalar(node), place)
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if any(item.tag == _NULL for item in items):
+        raise TokenloomError(f"{place}: the list {key} has an item with no value.")
+    return _Entry([scalar(item) for item in items], place)
+
+
+def _suggestion(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    name = name.lower().lstrip("-").replace("-", "_")
+    if elsewhere := [known for known in KEYS if known.rpartition(".")[2] == name]:
+        same = [known for known in elsewhere if known.rpartition(".")[0] == section]
+        return f" Did you mean {listed(same or elsewhere, 'or')}?"
+    if section in SECTIONS:
+        siblings = [known.partition(".")[2] for known in KEYS if known.startswith(f"{section}.")]
+        return did_you_mean(name, siblings) or f" Those of {section} are {listed(siblings)}."
+    top = [*(known for known in KEYS if "." not in known), *SECTIONS]
+    return did_you_mean(key.lower(), KEYS if section else top) or f" A recipe has {listed(top)}."
+
+
+def _anchored(key: str, value: str, folder: Path) -> str:
+    """The value with any path in it made absolute, so that it is the same from every folder."""
+
+    def anchor(path: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(path))
+
+    if "://" in value:
+        return value
+    if key == "prepare.augment":
+        value = re.sub(r"(?<=[:,]table=)[^,]+", lambda match: anchor(match[0]), value)
+        file, found, rest = value.partition(".py:")
+        return anchor(f"{file}.py") + f":{rest}" if found else value
+    if key in ("prepare.tokenizer", "train.init"):  # a name, unless it can only be a path
+        is_path = value.startswith((".", "~")) or value.endswith(".json")
+        return (
+            anchor(value)
+            if is_path or (value != "bytes" and os.path.exists(anchor(value)))
+            else value
+        )
+    if key != "out" and glob.escape(value) != value and not os.path.exists(anchor(value)):
+        folder = Path(glob.escape(str(folder)))  # only the user's own part is a pattern
+    return anchor(value)
+
+
+def _settings(kind: type[S], section: str, entries: dict[str, _Entry], path: str) -> S:
+    keys = {option.name: f"{section}.{option.name}" for option in kind.options()}
+    try:
+        return kind(**{name: entries[key].value for name, key in keys.items() if key in entries})
+    except TokenloomError as error:
+        # Settings speak of flags. Here the user wrote keys, on lines that we know.
+        def as_key(match: re.Match[str]) -> str:
+            return keys.get(match[1].replace("-", "_"), match[0])
+
+        named = (as_key(match) for match in _FLAG.finditer(str(error)))
+        place = next((entries[key].place for key in named if key in entries), path)
+        raise TokenloomError(f"{place}: {_FLAG.sub(as_key, str(error))}") from None
