@@ -1,0 +1,83 @@
+# Every target does its own set-up, into .venv. It needs only Python 3.11 and make.
+
+PYTHON ?= $(firstword $(shell command -v python3.11) python3)
+CORPUS ?= out/corpus
+BIN := .venv/bin
+PEERS := .venv-peers
+
+# uv installs in a fraction of pip's time but reads none of pip's configuration. So it is told of
+# pip's index and the system's certificates, and pip takes over wherever it still fails.
+# Use: $(call install,VENV,ARGUMENTS)
+define install
+index=$$($(BIN)/pip config list | sed -n "s/^[^=]*\.index-url='\(.*\)'$$/\1/p" | head -n 1); \
+$(BIN)/uv pip install --quiet --system-certs --python $(1) $${index:+--default-index "$$index"} $(2) \
+|| $(BIN)/pip --python $(1)/bin/python install --quiet $(2)
+endef
+
+.DEFAULT_GOAL := help
+.DELETE_ON_ERROR:
+.PHONY: help setup demo test parity lint format reference bench install-check
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
+
+setup: .venv/.installed ## Install tokenloom and its development tools into .venv
+
+demo: setup ## Go from raw text to a small GPT-2 that writes, in about two minutes
+	$(BIN)/tokenloom run examples/quickstart.yaml
+
+test: setup ## Run the tests that need no PyTorch
+	$(BIN)/pytest --ignore=tests/parity
+
+parity: .venv/.parity ## Compare the model with transformers' PyTorch GPT-2
+	$(BIN)/pytest tests/parity
+
+lint: setup ## Check style, types, and who may import whom
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy benchmarks examples docs
+	$(BIN)/lint-imports --no-cache
+
+format: setup ## Format the code, and fix what ruff can
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+reference: setup ## Write docs/reference.md from the declared settings
+	$(BIN)/python docs/make_reference.py
+
+bench: .venv/.parity $(PEERS)/.installed ## Measure speed beside the peers (CORPUS=FOLDER of JSON Lines)
+	$(BIN)/python benchmarks/prepare_speed.py $(CORPUS) --peers $(PEERS)
+	$(BIN)/python benchmarks/train_speed.py
+
+install-check: setup ## Run the main job from a wheel and from a git install, outside the checkout
+	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(BIN)/python -m venv --without-pip "$$scratch/venv"; \
+	$(BIN)/python -m build --outdir "$$scratch/dist" . >"$$scratch/log" 2>&1 || { cat "$$scratch/log"; exit 1; }; \
+	$(call install,"$$scratch/venv",--constraint constraints.txt "$$scratch"/dist/*.whl); \
+	.ci/main-job "$$scratch/venv" "a wheel"; \
+	$(BIN)/pip --python "$$scratch/venv/bin/python" uninstall --quiet --yes tokenloom; \
+	$(BIN)/pip --python "$$scratch/venv/bin/python" install --quiet "git+file://$$PWD"; \
+	.ci/main-job "$$scratch/venv" "a git install"
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tokenloom needs Python 3.11. Name one with: make PYTHON=PATH")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing into .venv (TensorFlow alone is a download of 600 MB)"
+	@$(call install,.venv,--constraint constraints.txt --editable '.[dev]')
+	@touch $@
+
+# PyTorch comes by pip, which takes a CPU build where its configuration offers one.
+.venv/.parity: .venv/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
+	@$(call install,.venv,--constraint constraints.txt --editable '.[parity]')
+	@touch $@
+
+# The peers' pins conflict with ours, so they get an environment of their own.
+$(PEERS)/.installed: benchmarks/peers/requirements.txt | $(BIN)/uv
+	$(BIN)/python -m venv --without-pip $(PEERS)
+	@$(call install,$(PEERS),--requirement $<)
+	@touch $@
