@@ -1,0 +1,57 @@
+import numpy as np
+import orjson
+import pyarrow as pa
+import pytest
+from xxhash import xxh3_128_hexdigest
+
+from tokenloom.pipeline.dataset import Commit, Dataset, Manifest, Shard, index, is_dataset
+from tokenloom.pipeline.dataset.packing import pack_documents
+from tokenloom.pipeline.dataset.records import encode_shard
+from tokenloom.pipeline.dataset.schema import MANIFEST, TOKENIZER, commit_name
+from tokenloom.pipeline.dataset.storage import Storage
+from tokenloom.pipeline.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="session")
+def commit_shards():
+    """Add a commit to a dataset, or begin one. `train` and `val` are shards: lists of texts.
+
+    Unlike `prepare`, this lets a test choose how many shards there are and what each holds.
+    """
+    tokenizer = Tokenizer.load("bytes")
+
+    def commit(path, train, val=(), seq_len=16, token_dtype="uint16"):
+        storage, end = Storage(str(path)), tokenizer.end_of_text_id
+        number = Dataset.open(path).version + 1 if is_dataset(path) else 1
+        manifest = Manifest({}, seq_len, token_dtype, end + 1, end, tokenizer.sha256, "0" * 16)
+        storage.write(MANIFEST, orjson.dumps(manifest))
+        storage.write(TOKENIZER, tokenizer.json)
+        shards, blocks = [], []
+        for split, texts in [*(("train", t) for t in train), *(("val", t) for t in val)]:
+            documents = [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
+            packed = pack_documents(documents, seq_len, end, dtype=token_dtype)
+            data, places = encode_shard(packed)
+            name, size = f"{number}-{len(shards)}", sum(map(len, documents))
+            shard = Shard(
+                path=f"{split}/{name}.tfrecord",
+                index=f"index/{name}.parquet",
+                split=split,
+                rows=len(packed.tokens),
+                tokens=size + len(texts),
+                documents=len(texts),
+                text_bytes=size,
+                size=len(data),
+                checksum=xxh3_128_hexdigest(data),
+            )
+            storage.write(shard.path, data)
+            entries = pa.Table.from_pylist([{}] * len(texts), index.DOCUMENTS)
+            storage.write(shard.index, index.encode(entries))
+            shards.append(shard)
+            blocks += [(shard.path, *place) for place in places]
+        count = sum(shard.documents for shard in shards)
+        entry = Commit(number, shards, f"index/{number}.parquet", [], {}, count, count, {}, {}, {})
+        storage.write(entry.blocks, index.encode_blocks(blocks))
+        storage.create(commit_name(number), orjson.dumps(entry))
+        return Dataset.open(path)
+
+    return commit

@@ -1,0 +1,281 @@
+import json
+import math
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tokenloom.errors import TokenloomError
+from tokenloom.trainer.checkpoints import newest_checkpoint
+from tokenloom.trainer.settings import TrainSettings
+from tokenloom.trainer.training import train
+
+# An odd batch, so that replicas get unequal shares. Checkpoints fall between logged steps.
+OPTIONS = {
+    "layers": 1,
+    "heads": 2,
+    "width": 16,
+    "dropout": 0.1,
+    "steps": 30,
+    "batch_size": 5,
+    "learning_rate": 0.01,
+    "log_every": 4,
+    "eval_every": 12,
+    "checkpoint_every": 7,
+}
+
+
+def texts(count, seed):
+    """Of many lengths, so that rows hold different numbers of tokens."""
+    rng = np.random.default_rng(seed)
+    words = ["warp", "weft", "loom", "shuttle", "reed"]
+    return [" ".join(rng.choice(words, rng.integers(2, 6))) for _ in range(count)]
+
+
+def run(data, out, **changes):
+    return train([str(data)], str(out), TrainSettings(**OPTIONS | changes))
+
+
+def start_process(data, out, **changes):
+    program = (
+        "import json, sys\n"
+        "from tokenloom.trainer.training import TrainSettings, train\n"
+        "train([sys.argv[1]], sys.argv[2], TrainSettings(**json.loads(sys.argv[3])))"
+    )
+    command = [sys.executable, "-c", program, data, out, json.dumps(OPTIONS | changes)]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def weights(out):
+    tensors = load_file(newest_checkpoint(out) / "model.safetensors")
+    return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
+
+
+def logged(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def untimed(out):
+    return [line | {"tokens_per_second": 0} for line in logged(out)]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, commit_shards):
+    path = tmp_path_factory.mktemp("data")
+    commit_shards(path, [texts(30, 0), texts(20, 1)], [texts(9, 2)])
+    return path
+
+
+@pytest.fixture(scope="module")
+def reference(data, tmp_path_factory):
+    """A run that nothing interrupted, on one replica."""
+    out = tmp_path_factory.mktemp("reference")
+    run(data, out)
+    return out
+
+
+@pytest.fixture
+def copy(reference, tmp_path):
+    return Path(shutil.copytree(reference, tmp_path / "run"))
+
+
+def test_metrics_show_learning_under_the_schedule(reference):
+    lines = logged(reference)
+    assert [line["step"] for line in lines] == [4, 8, 12, 16, 20, 24, 28, 30]
+    assert [line["step"] for line in lines if "val_loss" in line] == [12, 24, 30]
+    assert all(line["tokens_per_second"] > 0 for line in lines)
+    assert lines[0]["loss"] == pytest.approx(math.log(257), abs=0.3)
+    assert lines[-1]["val_loss"] < 3
+    assert lines[0]["learning_rate"] == pytest.approx(0.01)
+    assert lines[-1]["learning_rate"] == pytest.approx(0.01 / 21)
+
+
+def test_the_validation_loss_is_that_of_the_saved_model(data, reference):
+    import tensorflow as tf
+
+    from tokenloom import GPT2, load_dataset
+
+    ((inputs, targets, real),) = load_dataset(data, batch_size=64, split="val")
+    logits = GPT2.from_pretrained(reference)(inputs)
+    nats = np.sum(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits) * real)
+    last, size = logged(reference)[-1], sum(map(len, texts(9, 2)))
+    assert last["val_loss"] == pytest.approx(nats / np.sum(real), rel=1e-5)
+    assert last["val_bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-5)
+
+
+def test_two_replicas_give_the_weights_of_one_and_print_no_noise(
+    data, reference, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    process = start_process(data, tmp_path, devices=2)
+    _, stderr = process.communicate(timeout=200)
+    assert process.returncode == 0, stderr
+    np.testing.assert_allclose(weights(tmp_path), weights(reference), rtol=0, atol=1e-4)
+    for ours, theirs in zip(untimed(tmp_path), untimed(reference), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+
+    model, steps, *progress = stderr.splitlines()
+    assert "on 2 CPU devices (MirroredStrategy)" in model
+    assert steps.startswith("30 steps of 5 rows")
+    assert all(line.startswith("train: ") for line in progress), stderr
+    assert re.search(r"30 of 30 steps, .* steps/s, .*tokens/s, loss", progress[-1])
+
+
+def test_accumulating_gives_the_same_weights(data, reference, tmp_path):
+    run(data, tmp_path, accumulate=3)
+    np.testing.assert_allclose(weights(tmp_path), weights(reference), rtol=0, atol=1e-4)
+
+
+def test_resume_is_exact_even_past_a_damaged_checkpoint(data, reference, copy, capsys):
+    flip_a_bit(newest_checkpoint(copy) / "optimizer.safetensors")
+    (copy / "checkpoints/step-00000030.partial").mkdir()
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3')
+    assert run(data, copy).trained
+    assert "is damaged. Using the checkpoint of step 28" in capsys.readouterr().err
+    np.testing.assert_array_equal(weights(copy), weights(reference))
+    assert untimed(copy) == untimed(reference)
+    names = sorted(path.name for path in (copy / "checkpoints").iterdir())
+    assert names == ["step-00000028", "step-00000030"]
+
+
+def test_sigterm_saves_and_the_same_command_ends_with_the_same_weights(data, tmp_path):
+    long = {"steps": 700, "checkpoint_every": 1000, "eval_every": 1000, "log_every": 13}
+    stopped, whole = tmp_path / "stopped", tmp_path / "whole"
+    process = start_process(data, stopped, **long)
+    file = stopped / "metrics.jsonl"
+    while process.poll() is None and not (file.exists() and file.stat().st_size):
+        time.sleep(0.002)
+    process.send_signal(signal.SIGTERM)
+    _, stderr = process.communicate(timeout=200)
+    assert process.returncode == 128 + signal.SIGTERM, stderr
+    assert "Stopped and saved at step" in stderr
+
+    assert run(data, stopped, **long).trained
+    run(data, whole, **long)
+    np.testing.assert_array_equal(weights(stopped), weights(whole))
+    assert untimed(stopped) == untimed(whole)
+
+
+def test_the_same_command_again_does_nothing(data, copy):
+    before = contents(copy)
+    result = run(data, copy, log_every=1, warmup_steps=3, model="tiny")
+    assert (result.trained, result.steps) == (False, 30)
+    assert result.val_loss == logged(copy)[-1]["val_loss"]
+    assert contents(copy) == before
+
+
+def test_more_steps_extend_a_run(data, reference, copy):
+    result = run(data, copy, steps=42)
+    assert [line["step"] for line in logged(copy)[7:]] == [30, 32, 36, 40, 42]
+    assert logged(copy)[:8] == logged(reference)
+    assert result.val_loss < logged(reference)[-1]["val_loss"]
+    assert not run(data, copy, steps=42).trained
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"seed": 1}, "--seed was 0 and is now 1"),
+        ({"steps": 20}, "--steps was 30 and is now 20"),
+        ({"width": 32, "steps": 40}, "--width was 16 and is now 32"),
+        ({"learning_rate": None}, "--learning-rate was 0.01 and is now unset"),
+    ],
+)
+def test_a_changed_setting_is_refused_by_name(data, copy, change, phrase):
+    before = contents(copy)
+    with pytest.raises(TokenloomError, match=f"(?s){phrase}.*--overwrite.*--init"):
+        run(data, copy, **change)
+    assert contents(copy) == before
+
+
+def test_other_data_is_refused_and_moved_data_is_not(data, copy, tmp_path, commit_shards):
+    commit_shards(tmp_path / "other", [texts(50, 7)])
+    with pytest.raises(TokenloomError, match="other does not hold the rows"):
+        run(tmp_path / "other", copy)
+    assert not run(shutil.copytree(data, tmp_path / "moved"), copy).trained
+
+
+def test_init_starts_from_a_runs_weights_and_overwrite_drops_the_old_run(
+    reference, copy, tmp_path, commit_shards
+):
+    commit_shards(tmp_path / "unsplit", [texts(50, 7)])
+    settings = TrainSettings(init=reference, steps=1, learning_rate=0, overwrite=True)
+    result = train([str(tmp_path / "unsplit")], str(copy), settings)
+    np.testing.assert_array_equal(weights(copy), weights(reference))
+    assert [line["step"] for line in logged(copy)] == [1]
+    assert [path.name for path in (copy / "checkpoints").iterdir()] == ["step-00000001"]
+    assert result.val_loss is None
+
+
+def test_a_run_cannot_overwrite_its_own_starting_point(data, copy):
+    with pytest.raises(TokenloomError, match="would delete"):
+        train([str(data)], str(copy), TrainSettings(init=copy, overwrite=True))
+
+
+def test_rows_longer_than_the_models_context_are_refused(reference, tmp_path, commit_shards):
+    commit_shards(tmp_path / "long", [texts(99, 0)], seq_len=32)
+    with pytest.raises(TokenloomError, match="--seq-len 16"):
+        train([str(tmp_path / "long")], str(tmp_path / "run"), TrainSettings(init=reference))
+
+
+def test_a_dataset_is_no_place_for_a_run(data):
+    with pytest.raises(TokenloomError, match="is a dataset"):
+        run(data, data)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(data, tmp_path):
+    with pytest.raises(TokenloomError, match=r"(?s)not finite at step.*--learning-rate"):
+        run(data, tmp_path, learning_rate=1e30)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize("batch_size", [None, 3, 40])
+@pytest.mark.parametrize("count", [2, 20])
+def test_too_small_a_dataset_is_told_a_seq_len_that_does(
+    tmp_path, commit_shards, count, batch_size
+):
+    from tokenloom.trainer.plan import make_plan
+
+    documents, settings = texts(count, 0) + ["loom " * 9], TrainSettings(batch_size=batch_size)
+    commit_shards(tmp_path / "long", [documents], seq_len=1024)
+    with pytest.raises(TokenloomError, match="too small for one batch") as refusal:
+        train([str(tmp_path / "long")], str(tmp_path / "run"), settings)
+    assert not (tmp_path / "run").exists()
+
+    seq_len = int(re.findall(r"--seq-len (\d+)", str(refusal.value))[0])
+    shorter = commit_shards(tmp_path / "short", [documents], seq_len=seq_len)
+    assert make_plan(settings, shorter, None).batch_size <= shorter.totals("train")["rows"]
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "cause"),
+    [
+        ("train/1-1.tfrecord", Path.unlink, "is missing"),
+        ("train/1-1.tfrecord", lambda path: path.write_bytes(path.read_bytes()[:99]), "is cut"),
+        ("train/1-1.tfrecord", flip_a_bit, "is damaged"),
+        ("val/1-2.tfrecord", flip_a_bit, "is damaged"),
+    ],
+)
+def test_a_harmed_shard_is_named(data, tmp_path, name, harm, cause):
+    harmed = Path(shutil.copytree(data, tmp_path / "data"))
+    harm(harmed / name)
+    with pytest.raises(TokenloomError, match=f"{harmed / name} {cause}"):
+        run(harmed, tmp_path / "run")

@@ -1,0 +1,41 @@
+"""Ctrl-C and SIGTERM, put off until the step is done and saved."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, NoReturn, Self
+
+
+class Interruption:
+    """Inside the `with`, a first signal only sets `requested`. A second acts at once."""
+
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+            self._handlers = {
+                number: signal.signal(number, self._note)
+                for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @property
+    def requested(self) -> bool:
+        return self._signal is not None
+
+    def stop(self) -> NoReturn:
+        """End as the signal would have, so that no caller takes the run for finished."""
+        if self._signal == signal.SIGTERM:
+            raise SystemExit(128 + signal.SIGTERM)
+        raise KeyboardInterrupt
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        repeated, self._signal = self.requested, number
+        if repeated:
+            self.stop()

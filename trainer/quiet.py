@@ -1,0 +1,30 @@
+"""Start TensorFlow without its notes on CPU features and absent GPU drivers."""
+
+import importlib
+import os
+import sys
+import tempfile
+
+_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_STDERR = 2
+
+
+def import_tensorflow() -> None:
+    """Call this before importing TensorFlow. `TF_CPP_MIN_LOG_LEVEL=0` brings the notes back.
+
+    Failures still arrive as exceptions. Some notes are written as the libraries load, before the
+    level is read, so stderr is held back meanwhile, and shown only if the import fails.
+    """
+    if "tensorflow" in sys.modules or os.environ.setdefault(_LEVEL, "3") == "0":
+        return
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held, open(os.dup(_STDERR), "wb") as stderr:
+        os.dup2(held.fileno(), _STDERR)
+        try:
+            importlib.import_module("tensorflow")
+        except Exception:
+            held.seek(0)
+            stderr.write(held.read())
+            raise
+        finally:
+            os.dup2(stderr.fileno(), _STDERR)

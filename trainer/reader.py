@@ -1,0 +1,153 @@
+"""A dataset as batches of `({input_ids, position_ids, segment_ids}, targets, weights)`.
+
+Every tensor is [rows, seq_len], with a static shape. Segments count from 1 within a row. Padding
+has segment 0 and weight 0, and a batch that falls short is filled with rows of padding.
+"""
+
+import os
+
+import tensorflow as tf
+
+from tokenloom.errors import TokenloomError, listed
+from tokenloom.pipeline.dataset import SPLITS, Dataset, Manifest
+from tokenloom.trainer import order
+from tokenloom.trainer.blocks import Blocks
+
+Batch = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]
+
+
+def load_dataset(
+    path: str | os.PathLike[str], batch_size: int = 8, split: str = "train", seed: int = 0
+) -> tf.data.Dataset:
+    """One epoch of a prepared dataset, for `model.fit` or a loop of your own.
+
+    Elements are `({input_ids, position_ids, segment_ids}, targets, weights)`, and the targets are
+    already aligned with the inputs. Each row comes once; the last batch is filled with rows of
+    weight 0. The training split has a new order every time it is iterated.
+    """
+    if split not in SPLITS:
+        raise TokenloomError(f"split must be {listed(SPLITS, 'or')}, not {split!r}.")
+    if batch_size < 1:
+        raise TokenloomError(f"batch_size must be at least 1, not {batch_size!r}.")
+    dataset = Dataset.open(path)
+    dataset.check_sizes()
+    if split == "val":
+        return validation_batches(dataset, batch_size)
+    blocks = _blocks(dataset, split)
+    return _batches(order.fresh_epoch(blocks, seed), blocks.total_rows, batch_size, dataset)
+
+
+def validation_batches(
+    dataset: Dataset, batch_size: int, max_rows: int | None = None
+) -> tf.data.Dataset:
+    """Each row of the validation split once, or its first `max_rows`, always in the same order."""
+    blocks = _blocks(dataset, "val")
+    count = min(blocks.total_rows, max_rows or blocks.total_rows)
+    return _batches(blocks.read(tf.range(blocks.count)).take(count), count, batch_size, dataset)
+
+
+def training_batches(
+    dataset: Dataset,
+    batch_size: int,
+    seed: int,
+    first_step: int = 0,
+    first_row: int = 0,
+    *,
+    context: tf.distribute.InputContext | None = None,
+    accumulate: int = 1,
+) -> tf.data.Dataset:
+    """`(batch, row_keys)` without end: for every step, an element per replica of this worker.
+
+    Step `first_step` takes `batch_size` rows from the stream's row `first_row` on, and each row
+    gets a stateless seed. Only then is the step divided, so neither depends on the replicas.
+    It is filled with padding until every replica has `accumulate` equal parts.
+    """
+    context = context or tf.distribute.InputContext()
+    replicas, workers = context.num_replicas_in_sync, context.num_input_pipelines
+    share = -(-batch_size // (replicas * accumulate)) * accumulate
+
+    def divided(step: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        shape = [workers, replicas // workers, share]
+        return tuple(
+            tf.reshape(_filled(whole, replicas * share), [*shape, *whole.shape[1:]])[
+                context.input_pipeline_id
+            ]
+            for whole in (records, order.row_keys(seed, step, batch_size))
+        )
+
+    rows = order.stream(_blocks(dataset, "train"), seed, first_row)
+    steps = rows.batch(batch_size, drop_remainder=True).enumerate(first_step)
+    shares = steps.map(divided).unbatch()
+    parsed = shares.map(
+        lambda records, keys: (parse(records, dataset.manifest), keys), tf.data.AUTOTUNE
+    )
+    # Told that there is no end, tf.distribute keeps the shapes static.
+    endless = parsed.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    return endless.prefetch(tf.data.AUTOTUNE)
+
+
+def parse(records: tf.Tensor, manifest: Manifest) -> Batch:
+    """Serialised rows as a batch. An empty string is a row of padding."""
+    dtype = tf.as_dtype(manifest.token_dtype)
+    shape = [records.shape[0], manifest.seq_len]
+    row = tf.io.parse_example(
+        records,
+        {
+            "tokens": tf.io.FixedLenFeature([], tf.string, bytes(manifest.seq_len * dtype.size)),
+            "segment_lengths": tf.io.VarLenFeature(tf.int64),
+            "segment_previous": tf.io.VarLenFeature(tf.int64),
+        },
+    )
+    # decode_raw has no uint32, and no vocabulary reaches the sign bit.
+    tokens = tf.io.decode_raw(row["tokens"], tf.int32 if dtype == tf.uint32 else dtype)
+    targets = tf.reshape(tf.cast(tokens, tf.int32), shape)
+
+    # The work is per segment, not per token: mark where each begins, and sum along the row.
+    owners = tf.cast(row["segment_lengths"].indices[:, 0], tf.int32)
+    lengths = tf.cast(row["segment_lengths"].values, tf.int32)
+    used = tf.math.unsorted_segment_sum(lengths, owners, shape[0])
+    columns = tf.cumsum(lengths, exclusive=True) - tf.gather(
+        tf.cumsum(used, exclusive=True), owners
+    )
+    starts = tf.stack([owners, columns], axis=1)
+    lengths_before = tf.where(columns > 0, tf.roll(lengths, 1, 0), 0)
+    column = tf.range(manifest.seq_len)
+    real = tf.cast(column < used[:, None], tf.int32)
+
+    def running_sum(marks: tf.Tensor) -> tf.Tensor:
+        return tf.cumsum(tf.scatter_nd(starts, marks, shape), axis=1)
+
+    previous = tf.cast(row["segment_previous"].values, tf.int32)
+    inputs = {
+        "input_ids": tf.tensor_scatter_nd_update(tf.roll(targets, 1, 1), starts, previous),
+        "position_ids": (column - running_sum(lengths_before)) * real,
+        "segment_ids": running_sum(tf.ones_like(lengths)) * real,
+    }
+    return inputs, targets, tf.cast(real, tf.float32)
+
+
+def _blocks(dataset: Dataset, split: str) -> Blocks:
+    blocks = dataset.blocks(split)
+    if not blocks:
+        name, share = ("validation", "larger") if split == "val" else ("training", "smaller")
+        raise TokenloomError(
+            f"{dataset.path} has no {name} split.\nPrepare it with a {share} --val-fraction."
+        )
+    return Blocks(blocks)
+
+
+def _batches(rows: tf.data.Dataset, count: int, size: int, dataset: Dataset) -> tf.data.Dataset:
+    batches = rows.batch(size).map(
+        lambda records: parse(_filled(records, size), dataset.manifest), tf.data.AUTOTUNE
+    )
+    counted = batches.apply(tf.data.experimental.assert_cardinality(-(-count // size)))
+    # Under several workers, tf.distribute would otherwise try to share out files, not rows.
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return counted.prefetch(tf.data.AUTOTUNE).with_options(options)
+
+
+def _filled(rows: tf.Tensor, count: int) -> tf.Tensor:
+    """Lengthened to `count` rows with zeros or empty strings."""
+    filling = tf.zeros([count, *rows.shape[1:]], rows.dtype)
+    return tf.ensure_shape(tf.concat([rows, filling], 0)[:count], filling.shape)

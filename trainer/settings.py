@@ -1,0 +1,121 @@
+"""The options of `tokenloom train`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenloom.errors import TokenloomError
+from tokenloom.options import Settings, flag, option
+
+
+class Shape(NamedTuple):
+    layers: int
+    heads: int
+    width: int
+
+
+PRESETS = {
+    "tiny": Shape(4, 4, 128),
+    "small": Shape(4, 4, 256),
+    "medium": Shape(6, 6, 384),
+    "large": Shape(8, 8, 512),
+    "gpt2": Shape(12, 12, 768),
+    "gpt2-medium": Shape(24, 16, 1024),
+    "gpt2-large": Shape(36, 20, 1280),
+    "gpt2-xl": Shape(48, 25, 1600),
+}
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    """A setting left at None follows from the model and the dataset: see plan.py."""
+
+    model: str | None = option(
+        None,
+        "size of a new model with random weights (default: tiny)",
+        metavar="PRESET",
+        choices=tuple(PRESETS),
+    )
+    init: str | None = option(
+        None,
+        "start from these weights: a hub name such as gpt2, a run or an exported folder",
+        metavar="MODEL",
+        path=True,
+    )
+    layers: int | None = option(None, "transformer blocks, in place of the preset's", minimum=1)
+    heads: int | None = option(None, "attention heads, in place of the preset's", minimum=1)
+    width: int | None = option(None, "embedding size, in place of the preset's", minimum=1)
+    dropout: float = option(0.0, "dropout rate", minimum=0, below=1)
+    steps: int = option(500, "optimizer steps; a larger number extends a run", minimum=1)
+    batch_size: int | None = option(
+        None,
+        "rows per optimizer step, over all replicas (default: 2,048 tokens' worth, 2 to 16 rows)",
+        minimum=1,
+    )
+    accumulate: int = option(
+        1,
+        "compute each step in this many parts, for the same update in less memory",
+        minimum=1,
+        affects_result=False,
+    )
+    learning_rate: float | None = option(
+        None,
+        "peak rate (default: 0.003 up to width 128, then falling as 1 / width; "
+        "a tenth of that with --init)",
+        minimum=0,
+    )
+    weight_decay: float = option(0.1, "AdamW's decay of matrices and embeddings", minimum=0)
+    warmup_steps: int | None = option(
+        None, "steps to reach the peak rate (default: a tenth of --steps, at most 100)", minimum=0
+    )
+    clip_norm: float = option(1.0, "largest norm of a step's gradient; 0 for no limit", minimum=0)
+    seed: int = option(
+        0, "decides first weights, the order of rows and dropout", minimum=0, maximum=2**31 - 1
+    )
+    strategy: str = option(
+        "auto", "how to use the devices", choices=("auto", "mirrored"), affects_result=False
+    )
+    devices: int | None = option(
+        None,
+        "replicas (default: every GPU, or else one CPU); without GPUs, logical CPU devices",
+        minimum=1,
+        affects_result=False,
+    )
+    log_every: int = option(
+        10, "steps between lines of metrics.jsonl", minimum=1, affects_result=False
+    )
+    checkpoint_every: int = option(
+        250, "steps between checkpoints", minimum=1, affects_result=False
+    )
+    eval_every: int = option(250, "steps between evaluations", minimum=1, affects_result=False)
+    eval_rows: int | None = option(
+        None,
+        "validation rows per evaluation; 0 for all (default: 65,536 tokens' worth)",
+        minimum=0,
+        affects_result=False,
+    )
+    overwrite: bool = option(False, "delete the run at --out and start again", affects_result=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("model", *Shape._fields):
+            if self.init is not None and getattr(self, name) is not None:
+                raise TokenloomError(
+                    f"{flag(name)} cannot be used with --init, which brings its own size."
+                )
+        shape = self.shape
+        if shape.width % shape.heads:
+            fitting = max(n for n in range(1, shape.heads) if shape.width % n == 0)
+            raise TokenloomError(
+                f"a width of {shape.width} cannot be divided among {shape.heads} heads.\n"
+                f"Use --heads {fitting}, or a --width that is a multiple of {shape.heads}."
+            )
+
+    @property
+    def preset(self) -> str:
+        return self.model or "tiny"
+
+    @property
+    def shape(self) -> Shape:
+        """The size of a new model."""
+        preset = PRESETS[self.preset]
+        return Shape(*(getattr(self, name) or getattr(preset, name) for name in Shape._fields))
