@@ -1,0 +1,123 @@
+"""The options of `tokenloom prepare`."""
+
+import codecs
+from dataclasses import dataclass
+
+from tokenloom.errors import TokenloomError
+from tokenloom.options import Settings, option
+
+TRAINED = "train:"
+_SMALLEST_VOCABULARY = 257  # the bytes and end-of-text
+
+
+@dataclass(frozen=True)
+class ReadSettings(Settings):
+    """How files become documents."""
+
+    document: str = option(
+        "auto",
+        "what a document is in a text file; auto keeps a small file whole and cuts a large one "
+        "into passages",
+        choices=("auto", "file", "paragraph", "line"),
+    )
+    encoding: str | None = option(
+        None,
+        "of files without a byte-order mark (default: UTF-8, UTF-16 or Windows-1252, as found)",
+        metavar="NAME",
+    )
+    text_field: str | None = option(
+        None, "the field or column with the text; a.b is nested (default: text)", metavar="NAME"
+    )
+    template: str | None = option(
+        None, 'joins several fields, as in "{prompt}\\n{reply}"', metavar="TEXT"
+    )
+    id_field: str | None = option(
+        None, "a field to keep in the index as the document's id", metavar="NAME"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.text_field is not None and self.template is not None:
+            raise TokenloomError("--text-field and --template cannot be used together.")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, UnicodeError):
+                raise TokenloomError(
+                    f'there is no encoding "{self.encoding}". '
+                    "Some common ones are utf-8, utf-16, cp1251, shift_jis and gb18030."
+                ) from None
+            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+
+
+@dataclass(frozen=True)
+class PrepareSettings(ReadSettings):
+    tokenizer: str = option(
+        "gpt2",
+        "a hub name, a tokenizer.json or its folder, bytes, or train:VOCAB_SIZE to learn one",
+        metavar="NAME",
+        path=True,
+        objects=True,
+    )
+    seq_len: int = option(1024, "tokens per row", minimum=2, maximum=1 << 20)
+    val_fraction: float | None = option(
+        None,
+        "share of documents for validation (default: 0.05, less above 40 MB; 0 with --val)",
+        minimum=0,
+        below=1,
+    )
+    val: tuple[str, ...] = option(
+        (), "an input that is all for validation", metavar="INPUT", path=True, objects=True
+    )
+    dedup: str = option("exact", "which repeated documents to drop", choices=("exact", "off"))
+    augment: tuple[str, ...] = option(
+        (),
+        "NAME[:KEY=VALUE,...] or FILE.py:NAME; each copy passes through all, in order",
+        metavar="SPEC",
+        path=True,
+        objects=True,
+    )
+    copies: int | None = option(
+        None, "augmented copies of each training document (default: 1 with --augment)", minimum=0
+    )
+    max_reject_fraction: float = option(
+        0.05,
+        "fail if more than this share of the records is malformed",
+        minimum=0,
+        maximum=1,
+        affects_result=False,
+    )
+    seed: int = option(0, "decides augmentation and the order of rows", minimum=0, below=2**63)
+    workers: int | None = option(
+        None,
+        "processes (default: one per core, or one for a small job)",
+        minimum=1,
+        affects_result=False,
+    )
+    runner: str = option(
+        "local", "where the Beam graph runs", choices=("local",), affects_result=False
+    )
+    overwrite: bool = option(
+        False, "replace the dataset at --out, once the new one is ready", affects_result=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.copies and not self.augment:
+            raise TokenloomError("--copies needs an --augment, such as --augment typo.")
+        if self.copies is None:
+            object.__setattr__(self, "copies", 1 if self.augment else 0)
+        _ = self.vocabulary_to_learn
+
+    @property
+    def vocabulary_to_learn(self) -> int | None:
+        """N, for `--tokenizer train:N`."""
+        if not isinstance(self.tokenizer, str) or not f"{self.tokenizer}:".startswith(TRAINED):
+            return None
+        size = self.tokenizer.removeprefix(TRAINED)
+        if not size.isdecimal() or not _SMALLEST_VOCABULARY <= int(size) <= 1 << 22:
+            raise TokenloomError(
+                f"--tokenizer {self.tokenizer} needs a vocabulary size from "
+                f"{_SMALLEST_VOCABULARY} to {1 << 22:,}, as in train:8192."
+            )
+        return int(size)
