@@ -33,9 +33,11 @@ def prepare(inputs: Input | Iterable[Input], out: PathLike, **options: Any) -> "
 
 
 def train(data: PathLike | Iterable[PathLike], out: PathLike, **options: Any) -> "TrainResult":
-    """Train a GPT-2 on the dataset at `data` into the run at `out`, as `tokenloom train` does.
+    """Train a GPT-2 in the folder `out`, as `tokenloom train` does.
 
-    train("dataset", out="run", model="small", steps=2000)
+    `data` is a folder that `prepare` wrote. The same call again resumes the run.
+
+        train("dataset", out="run", model="small", steps=2000)
     """
     settings = TrainSettings.from_mapping(options)
     datasets = [_path(item, "data is the path of a dataset") for item in _several(data)]

@@ -43,6 +43,11 @@ KEYS = OWN_KEYS | {
 
 _NULL = "tag:yaml.org,2002:null"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_PASTED = {
+    r"\t": "has a tab. Use spaces, not tabs",
+    r"\xa0": "has a no-break space (U+00A0). Type a plain space there",
+    r"^```": "is a Markdown fence. Delete it",
+}
 _FLAG = re.compile(r"--([a-z][a-z-]*)")
 
 S = TypeVar("S", bound=Settings)
@@ -110,7 +115,7 @@ def _parse(data: bytes, path: str) -> yaml.MappingNode:
             "Save the file as plain UTF-8 text."
         ) from None
     except yaml.MarkedYAMLError as error:
-        raise TokenloomError(_syntax_error(error, path)) from None
+        raise TokenloomError(_syntax_error(error, text, path)) from None
     except RecursionError:
         raise TokenloomError(f"{path} is nested too deeply to be a recipe.") from None
     if not isinstance(root, yaml.MappingNode):
@@ -126,13 +131,18 @@ def _parse(data: bytes, path: str) -> yaml.MappingNode:
     return root
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, path: str) -> str:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     context = f"{error.context}: " if error.context else ""
     if error.context_mark and error.context_mark.line + 1 != line:
         context = f"{error.context} from line {error.context_mark.line + 1}: "
-    hint = "\nIndent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-    return f"{path}, line {line}: this is not valid YAML ({context}{error.problem}).{hint}"
+    message = f"{path}, line {line}: this is not valid YAML ({context}{error.problem})."
+    # YAML may stumble some lines after the cause, and these causes are hard to see.
+    for number, content in reversed(list(enumerate(text.splitlines()[:line], 1))):
+        for pattern, advice in _PASTED.items():
+            if re.search(pattern, content.partition("#")[0]):
+                return f"{message}\nLine {number} {advice}."
+    return message
 
 
 def _leaves(
