@@ -1,0 +1,61 @@
+"""The time and memory of a whole process, start-up and child processes included."""
+
+import contextlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+
+_SAMPLE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int  # resident memory, summed over the process tree
+
+
+def measure(command: Sequence[str | os.PathLike[str]]) -> Cost:
+    """Run a command quietly. If it fails, exit with the end of its output."""
+    words = [os.fspath(word) for word in command]
+    samples, ended = [0], threading.Event()
+
+    def watch(process: psutil.Process) -> None:
+        while not ended.wait(_SAMPLE_SECONDS):
+            samples.append(_resident_bytes(process))
+
+    with tempfile.TemporaryFile() as log:
+        began = time.perf_counter()
+        with subprocess.Popen(words, stdout=log, stderr=log) as process:
+            threading.Thread(target=watch, args=[psutil.Process(process.pid)], daemon=True).start()
+        seconds = time.perf_counter() - began
+        ended.set()
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{shlex.join(words)} failed:\n{log.read()[-4000:].decode(errors='replace')}")
+    return Cost(seconds, max(samples))
+
+
+def machine() -> str:
+    return (
+        f"{psutil.cpu_count()} cores ({platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}"
+    )
+
+
+def _resident_bytes(root: psutil.Process) -> int:
+    """Shared pages count once per process, so this errs high."""
+    total = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+    return total
