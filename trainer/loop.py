@@ -16,6 +16,7 @@ from tokenloom.trainer import checkpoints, metrics, pretrained
 from tokenloom.trainer.blocks import naming_damage
 from tokenloom.trainer.checkpoints import Checkpoint
 from tokenloom.trainer.interruption import Interruption
+from tokenloom.trainer.memory import retain_freed_memory
 from tokenloom.trainer.metrics import Tally
 from tokenloom.trainer.model import GPT2
 from tokenloom.trainer.optimizer import Optimizer
@@ -41,6 +42,7 @@ class Loop:
     ) -> None:
         self._folder, self._plan, self._dataset = folder, run.plan, dataset
         self._settings, plan = settings, run.plan
+        retain_freed_memory()
         self._strategy = strategy = make_strategy(settings)
         with strategy.scope():
             self._model = GPT2(plan.config, seed=plan.seed)

@@ -15,7 +15,11 @@ from tokenloom.trainer.blocks import Blocks
 
 Batch = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]
 
+# No function here branches on a tensor, and AutoGraph takes seconds to find that out.
+_without_autograph = tf.autograph.experimental.do_not_convert
 
+
+@_without_autograph
 def load_dataset(
     path: str | os.PathLike[str], batch_size: int = 8, split: str = "train", seed: int = 0
 ) -> tf.data.Dataset:
@@ -37,6 +41,7 @@ def load_dataset(
     return _batches(order.fresh_epoch(blocks, seed), blocks.total_rows, batch_size, dataset)
 
 
+@_without_autograph
 def validation_batches(
     dataset: Dataset, batch_size: int, max_rows: int | None = None
 ) -> tf.data.Dataset:
@@ -46,6 +51,7 @@ def validation_batches(
     return _batches(blocks.read(tf.range(blocks.count)).take(count), count, batch_size, dataset)
 
 
+@_without_autograph
 def training_batches(
     dataset: Dataset,
     batch_size: int,

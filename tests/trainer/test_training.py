@@ -254,7 +254,7 @@ def test_too_small_a_dataset_is_told_a_seq_len_that_does(
 ):
     from tokenloom.trainer.plan import make_plan
 
-    documents, settings = texts(count, 0) + ["loom " * 9], TrainSettings(batch_size=batch_size)
+    documents, settings = [*texts(count, 0), "loom " * 9], TrainSettings(batch_size=batch_size)
     commit_shards(tmp_path / "long", [documents], seq_len=1024)
     with pytest.raises(TokenloomError, match="too small for one batch") as refusal:
         train([str(tmp_path / "long")], str(tmp_path / "run"), settings)

@@ -1,0 +1,26 @@
+"""Keep a step's memory for the next step.
+
+By default its scratch space goes back to the system when it is freed, and is faulted in again, page
+by page. That is a quarter of a step's time on a CPU.
+"""
+
+import ctypes
+import os
+import platform
+
+# Parameters of glibc's mallopt.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+_MB = 1 << 20
+
+
+def retain_freed_memory() -> None:
+    """Call this before any op: TensorFlow chooses its allocator at the first."""
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    # That allocator would otherwise stop at 64 GB.
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(installed // _MB))
+    if platform.libc_ver()[0] == "glibc":  # XLA's kernels take their own scratch space from malloc
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 * _MB)  # the most that it allows
+        mallopt(_TOP_PAD, 64 * _MB)
+        mallopt(_TRIM_THRESHOLD, 1024 * _MB)
