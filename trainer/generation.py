@@ -1,6 +1,7 @@
 """From a prompt to text, a token at a time. TensorFlow is imported only once a model is found."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from tokenloom.errors import TokenloomError
 from tokenloom.trainer import pretrained
 from tokenloom.trainer.generate_settings import GenerateSettings
+from tokenloom.trainer.quiet import import_tensorflow
 
 if TYPE_CHECKING:
     from tokenloom.trainer.model import GPT2
@@ -19,6 +21,7 @@ def generate_text(model_name: str, prompt: str, settings: GenerateSettings) -> s
     _check_text(prompt)
     source = pretrained.locate(model_name)
     source.require_tokenizer()
+    import_tensorflow()
 
     from tokenloom.trainer.model import GPT2
 
@@ -46,8 +49,8 @@ def generate_ids(
     model: "GPT2", prompt: Sequence[int] | NDArray[np.integer], settings: GenerateSettings
 ) -> list[int]:
     """The prompt and its continuation, without the end-of-text that may have ended it."""
-    given = np.asarray(prompt)
-    if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
+    given = np.asarray(prompt, object)
+    if given.ndim != 1 or not given.size or not all(isinstance(i, Integral) for i in given):
         raise TokenloomError(
             "a prompt is a text, or a flat list of at least one token id.\n"
             "For several prompts, call generate once for each."
@@ -57,7 +60,7 @@ def generate_ids(
     known = tokenizer.vocab_size if tokenizer else model.config.vocab_size
     rng = np.random.default_rng(settings.seed)
 
-    ids: list[int] = given.tolist()
+    ids = list(map(int, given))
     decoder = model.decoder(min(len(ids) + settings.max_new_tokens, context))
     for count in range(settings.max_new_tokens):
         if count == 0:

@@ -6,8 +6,6 @@ import tensorflow as tf
 
 from tokenloom.trainer.model import GPT2, Inputs
 
-_CHUNK_LOGITS = 1 << 24
-
 
 def summed_loss(
     model: GPT2,
@@ -44,7 +42,7 @@ def _in_chunks(
     Where only the loss is used, XLA removes that work.
     """
     tokens, width = tf.shape(hidden)[0], hidden.shape[1]
-    count = -(-tokens // max(_CHUNK_LOGITS // table.shape[0], 1))
+    count = -(-tokens // _chunk_tokens(table.shape[0]))
     size = -(-tokens // count)
     spare = [[0, count * size - tokens]]
     hidden = tf.reshape(tf.pad(hidden, [*spare, [0, 0]]), [count, size, width])
@@ -67,6 +65,11 @@ def _in_chunks(
         maximum_iterations=count,
     )
     return loss, tf.reshape(to_hidden.stack(), [-1, width])[:tokens], to_table
+
+
+def _chunk_tokens(vocabulary: int) -> int:
+    """16 MB of logits, but enough tokens to be worth a pass over the table's gradient."""
+    return max((1 << 22) // vocabulary, 512)
 
 
 def _chunk(

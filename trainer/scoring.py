@@ -14,6 +14,8 @@ from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.packing import Packed, pack_documents
 from tokenloom.progress import Progress
 from tokenloom.trainer import pretrained
+from tokenloom.trainer.memory import retain_freed_memory
+from tokenloom.trainer.quiet import import_tensorflow
 
 _BATCH_TOKENS = 2048
 _GROUP_BYTES = 1 << 24  # texts are packed this much at a time, so that any amount fits in memory
@@ -55,13 +57,14 @@ def score_dataset(model_name: str, dataset_path: str | os.PathLike[str]) -> Scor
     same_ids = source.require_tokenizer().sha256 == dataset.tokenizer.sha256
     if not same_ids or seq_len > source.config.n_positions:
         return _score_texts(source, (document["text"] for document in dataset.documents("val")))
+    loss = _loss_function(source)
 
     from tokenloom.trainer.blocks import naming_damage
     from tokenloom.trainer.reader import validation_batches
 
     with naming_damage(dataset):
         batches = validation_batches(dataset, _batch_rows(totals["rows"], seq_len))
-        nats = _sum(_loss_function(source), batches, totals["tokens"])
+        nats = _sum(loss, batches, totals["tokens"])
     return Score.of(nats, totals["tokens"], totals["text_bytes"])
 
 
@@ -121,6 +124,9 @@ def _batches(packed: Packed) -> Iterator[tuple[Any, ...]]:
 
 
 def _loss_function(source: pretrained.Source) -> Callable[..., Any]:
+    import_tensorflow()
+    retain_freed_memory()
+
     import tensorflow as tf
 
     from tokenloom.trainer.loss import summed_loss
