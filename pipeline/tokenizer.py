@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import orjson
@@ -21,7 +22,10 @@ _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # The fast encoder is compared with the reference on this much of every batch, and on _PROBE.
 _CHECKED_DOCUMENTS = 8
 _CHECKED_BYTES = 2048
-_PROBE = f"It's 12,345 o'clock:\r\n\n\t  naïve e\u0301 हिन्दी العَرَبِيَّة 日本語 👩‍🔬 {END_OF_TEXT} \x00 ".encode()
+_PROBE = (
+    "It's 12,345 o'clock:\r\n\n\t  naïve e\u0301 हिन्दी العَرَبِيَّة 日本語 "
+    f"\U0001f469\u200d\U0001f52c {END_OF_TEXT} \x00 "
+).encode()
 _REFERENCE_BATCH_BYTES = 1 << 20  # `tokenizers` needs about 100 times its input in memory
 
 Ids = NDArray[np.uint32]
@@ -53,7 +57,7 @@ class Tokenizer:
                 f'Add one with add_special_tokens(["{END_OF_TEXT}"]), or use --tokenizer train:N.'
             )
         self.end_of_text: str = end_name
-        self.end_of_text_id: int = self._reference.token_to_id(end_name)
+        self.end_of_text_id = cast(int, self._reference.token_to_id(end_name))
 
     @classmethod
     def load(cls, name: Any) -> Self:
@@ -114,7 +118,7 @@ class Tokenizer:
         encoded: list[Ids] = []
         ends = np.cumsum([len(text) for text in texts]) // _REFERENCE_BATCH_BYTES
         cuts = [0, *(np.flatnonzero(np.diff(ends)) + 1), len(texts)]
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in pairwise(cuts):
             batch = [text.decode() for text in texts[start:stop]]
             results = self._reference.encode_batch_fast(batch, add_special_tokens=False)
             encoded += [np.array(result.ids, np.uint32) for result in results]

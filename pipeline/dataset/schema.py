@@ -39,6 +39,9 @@ class Shard:
     text_bytes: int  # UTF-8 bytes of those documents
     size: int  # of the file
     checksum: str  # XXH3-128 of the file
+    # The first 16 hexadecimal digits of its documents' lowest and highest content hash.
+    lowest_hash: str = "0" * 16
+    highest_hash: str = "f" * 16
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""A file's bytes, decompressed. Its first bytes tell how, whatever its name says."""
+
+import bz2
+import gzip
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.formats.source import BATCH_BYTES, Source
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
+)
+_MAGIC_BYTES = 10
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
+
+
+def compression_of(source: Source) -> str | None:
+    with open(source.path, "rb") as file:
+        head = file.read(_MAGIC_BYTES)
+    if match := _MAGIC.match(head):
+        return match.lastgroup
+    if len(head) < _MAGIC_BYTES and source.path.lower().endswith(SUFFIXES):
+        raise _cut_short(source)
+    return None
+
+
+def read_blocks(source: Source, start: int = 0, size: int = BATCH_BYTES) -> Iterator[bytes]:
+    """Blocks of at most `size` bytes. Only an uncompressed file can have a `start`."""
+    kind = compression_of(source)
+    with open(source.path, "rb") as file:
+        if kind is None:
+            file.seek(start)
+            while (left := source.size - file.tell()) > 0:
+                if not (block := file.read(min(size, left))):
+                    raise TokenloomError(f"{source.name} was shortened while it was being read.")
+                yield block
+            return
+        try:
+            if kind == "gzip":
+                unzipped = gzip.GzipFile(fileobj=file)
+                yield from iter(lambda: unzipped.read(size), b"")
+            else:
+                yield from _members(file, _DECOMPRESSORS[kind], size)
+        except EOFError:
+            raise _cut_short(source) from None
+        except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            raise TokenloomError(f"{source.name} is a damaged {kind} file: {error}") from None
+
+
+def _members(file: BinaryIO, decompressor: Callable[[], Any], size: int) -> Iterator[bytes]:
+    """The standard library's file objects take a damaged member for the end of the file."""
+    data = b""
+    while data := data or file.read(size):
+        if not (data := data.lstrip(b"\0")):  # padding between members
+            continue
+        member = decompressor()
+        while not member.eof:
+            if member.needs_input and not (data := data or file.read(size)):
+                raise EOFError
+            if block := member.decompress(data, size):
+                yield block
+            data = b""
+        data = member.unused_data
+
+
+def _cut_short(source: Source) -> TokenloomError:
+    return TokenloomError(
+        f"{source.name} is cut short: the archive ends too early. Copy or download it again."
+    )

@@ -1,0 +1,81 @@
+"""What a reader is given, and what it gives back."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import NamedTuple
+
+MAX_RECORD_BYTES = 200_000_000
+BATCH_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, as it was when it was listed. What is appended later is left for the next job."""
+
+    name: str  # in messages, the index and rejects
+    path: str
+    size: int
+    modified_ns: int
+    validation: bool = False
+    digest: str | None = None  # of a generator's code; a file's is taken as it is read
+
+    @property
+    def is_generator(self) -> bool:
+        return self.digest is not None
+
+
+@dataclass(frozen=True)
+class Part:
+    """The records of a source that begin in `start:stop`, in bytes (in Parquet, row groups)."""
+
+    source: Source
+    start: int = 0
+    stop: int | None = None  # None is the end
+    lines_before: int = 0  # read by earlier commits
+
+
+class Drop(NamedTuple):
+    line: int
+    reason: str
+    detail: str = ""
+
+
+MALFORMED, TOO_LARGE = "malformed", "too_large"
+
+
+@dataclass
+class Batch:
+    """Consecutive documents of one part. Lines count from 1 within the part."""
+
+    texts: list[str] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    ids: list[str | None] = field(default_factory=list)
+    drops: list[Drop] = field(default_factory=list)
+
+    def add(self, text: str, line: int, id: str | None = None) -> None:
+        self.texts.append(text)
+        self.lines.append(line)
+        self.ids.append(id)
+
+    def drop(self, line: int, reason: str, detail: str = "") -> None:
+        self.drops.append(Drop(line, reason, detail))
+
+    def drop_where(self, unwanted: Sequence[bool], reason: str) -> None:
+        self.drops += [Drop(line, reason) for line in compress(self.lines, unwanted)]
+        wanted = [not flag for flag in unwanted]
+        self.texts = list(compress(self.texts, wanted))
+        self.lines = list(compress(self.lines, wanted))
+        self.ids = list(compress(self.ids, wanted))
+
+    def drop_too_large(self, line: int) -> None:
+        self.drop(line, TOO_LARGE, f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes")
+
+
+@dataclass
+class Notes:
+    """What a reader learns about its part besides the documents."""
+
+    lines: int = 0
+    repairs: Counter[str] = field(default_factory=Counter)

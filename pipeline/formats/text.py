@@ -1,0 +1,117 @@
+"""Text and Markdown: a document is the file, a passage, a paragraph or a line."""
+
+import re
+from collections.abc import Iterator
+
+from tokenloom.pipeline.formats.source import MAX_RECORD_BYTES, Batch
+from tokenloom.pipeline.formats.stream import TextStream
+
+# In characters. A passage is long enough to fill a row, and short enough that one novel gives
+# hundreds to shuffle and to split.
+SMALL_FILE = 32_768
+SHORTEST_PASSAGE = 4_096
+LONGEST_PASSAGE = 16_384
+
+_BLANK_LINES = re.compile(r"\n(?:[^\S\n]*\n)+")
+_CUTS = (_BLANK_LINES, re.compile(r"\n"), re.compile(r"[.!?]\s+|[。！？।]"), re.compile(r"\s+"))
+
+
+def read_text(stream: TextStream, document: str) -> Iterator[Batch]:
+    readers = {"auto": _passages, "file": _file, "paragraph": _paragraphs, "line": _lines}
+    return readers[document](stream)
+
+
+def _file(stream: TextStream) -> Iterator[Batch]:
+    batch, pieces, size = Batch(), [], 0
+    for piece in stream.text_blocks():
+        pieces.append(piece)
+        if (size := size + len(piece.encode())) > MAX_RECORD_BYTES:
+            batch.drop_too_large(1)
+            break
+    else:
+        batch.add("".join(pieces), 1)
+    yield batch
+
+
+def _passages(stream: TextStream) -> Iterator[Batch]:
+    """The passages of a file, joined, are the file. Where blocks end does not affect the cuts."""
+    text, line, large = "", 1, False
+    blocks = stream.text_blocks()
+    while True:
+        block = next(blocks, None)
+        text += block or ""
+        large = large or len(text) > SMALL_FILE
+        batch, at = Batch(), 0
+        while large and len(text) - at > (SHORTEST_PASSAGE if block is None else SMALL_FILE):
+            end = _end_of_passage(text, at)
+            batch.add(text[at:end], line)
+            line += text.count("\n", at, end)
+            at = end
+        text = text[at:]
+        if block is None:
+            if text or not large:
+                batch.add(text, line)
+            stream.notes.lines = line + text.count("\n") - (not text or text.endswith("\n"))
+            yield batch
+            return
+        yield batch
+
+
+def _end_of_passage(text: str, start: int) -> int:
+    latest = min(start + LONGEST_PASSAGE, len(text))
+    for cut in _CUTS:
+        if match := cut.search(text, start + SHORTEST_PASSAGE, latest):
+            end = match.end()
+            # Trailing space would be a passage of its own, and be dropped as empty.
+            is_last = len(text) - start <= SMALL_FILE and text[end:].isspace()
+            return len(text) if is_last else end
+        if latest == len(text):
+            break
+    return latest
+
+
+def _paragraphs(stream: TextStream) -> Iterator[Batch]:
+    held: list[str] = []
+    first_line = size = 0
+
+    def close(batch: Batch) -> None:
+        nonlocal size
+        if size > MAX_RECORD_BYTES:
+            batch.drop_too_large(first_line)
+        elif size:
+            batch.add("\n".join(held), first_line)
+        held.clear()
+        size = 0
+
+    for number, chunk in stream.line_chunks():
+        batch = Batch()
+        if chunk is None:
+            first_line, size = first_line if size else number, MAX_RECORD_BYTES + 1
+            continue
+        for line, text in enumerate(_split(stream, chunk), number):
+            if not text or text.isspace():
+                close(batch)
+                continue
+            first_line, size = first_line if size else line, size + len(text)
+            if size <= MAX_RECORD_BYTES:
+                held.append(text)
+        yield batch
+    close(batch := Batch())
+    yield batch
+
+
+def _lines(stream: TextStream) -> Iterator[Batch]:
+    for number, chunk in stream.line_chunks():
+        batch = Batch()
+        if chunk is None:
+            batch.drop_too_large(number)
+        else:
+            for line, text in enumerate(_split(stream, chunk), number):
+                if text and not text.isspace():
+                    batch.add(text, line)
+        yield batch
+
+
+def _split(stream: TextStream, chunk: bytes) -> list[str]:
+    """Not `splitlines`, which also cuts at U+2028 and form feeds."""
+    return stream.decode_text(chunk).removesuffix("\n").split("\n")

@@ -1,0 +1,93 @@
+"""Reading as the rest of the product sees it: tasks of even size, and batches of valid text."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenloom.pipeline import formats, generators
+from tokenloom.pipeline.formats.source import MALFORMED, TOO_LARGE, Batch, Notes, Part
+from tokenloom.pipeline.inputs import list_inputs
+from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.progress import warn
+
+EMPTY = "empty"
+_COST_OF_A_FILE = 16 << 10  # opening one takes about as long as reading this many bytes
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One worker's share of the reading: a part of a large file, or many small files."""
+
+    number: int
+    parts: list[Part]
+    size: int
+
+
+class Document(NamedTuple):
+    text: str
+    source: str
+    line: int
+
+
+def make_tasks(wholes: Sequence[Part], settings: ReadSettings) -> list[Task]:
+    tasks: list[Task] = []
+    group: list[Part] = []
+    size = cost = 0
+    for whole in wholes:
+        parts = formats.split(whole, settings)
+        left = whole.source.size - whole.start
+        if group and (len(parts) > 1 or cost + left > formats.PART_BYTES):
+            tasks.append(Task(len(tasks), group, size))
+            group, size, cost = [], 0, 0
+        if len(parts) > 1:
+            for part in parts:
+                tasks.append(Task(len(tasks), [part], left // len(parts)))
+        else:
+            group.append(whole)
+            size, cost = size + left, cost + left + _COST_OF_A_FILE
+    return tasks + [Task(len(tasks), group, size)] * bool(group)
+
+
+def read_batches(part: Part, settings: ReadSettings, notes: Notes) -> Iterator[Batch]:
+    """The part's documents, none of them blank, and each valid Unicode."""
+    for batch in formats.read(part, settings, notes):
+        for strings in (batch.texts, batch.ids):
+            _replace_surrogates(strings, notes)
+        if not all(batch.texts) or any(map(str.isspace, batch.texts)):
+            batch.drop_where([not text or text.isspace() for text in batch.texts], EMPTY)
+        yield batch
+
+
+def documents(inputs: Sequence[Any], settings: ReadSettings) -> Iterator[Document]:
+    """Every document of the inputs in their order, in this process, with no dedup."""
+    listing = list_inputs(inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        staged = (
+            generators.stage(generator, os.path.join(folder, f"{number}.jsonl"))
+            for number, generator in enumerate(listing.generators)
+        )
+        for source in (*listing.files, *staged):
+            for batch in read_batches(Part(source), settings, Notes()):
+                for line, reason, detail in batch.drops:
+                    if reason in (MALFORMED, TOO_LARGE):
+                        warn(f"skipped {source.name}, line {line}: {detail}.")
+                for text, line in zip(batch.texts, batch.lines, strict=True):
+                    yield Document(text, source.name, line)
+
+
+def texts(inputs: Sequence[Any], settings: ReadSettings) -> Iterator[str]:
+    return (document.text for document in documents(inputs, settings))
+
+
+def _replace_surrogates(strings: list[Any], notes: Notes) -> None:
+    for at, text in enumerate(strings):
+        if text and not text.isascii():
+            try:
+                text.encode("utf-16-le")  # the quickest way to find out
+            except UnicodeEncodeError:
+                strings[at], count = _SURROGATE.subn("\ufffd", text)
+                notes.repairs["lone_surrogates"] += count

@@ -1,0 +1,68 @@
+"""Commit: the one write that makes a job's files part of the dataset."""
+
+from collections.abc import Iterable
+
+import orjson
+from xxhash import xxh3_64_hexdigest
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset import Commit, index
+from tokenloom.pipeline.dataset.housekeeping import retire_commits
+from tokenloom.pipeline.dataset.schema import MANIFEST, TOKENIZER, commit_name
+from tokenloom.pipeline.job import Job
+from tokenloom.pipeline.stages import fit
+from tokenloom.pipeline.stages.tally import Tally
+from tokenloom.progress import warn
+
+
+class Conflict(Exception):
+    """Another job made this commit first, so this one's dedup is out of date."""
+
+
+def commit(job: Job, tallies: Iterable[Tally]) -> list[int]:
+    tally = Tally.merged(tallies)
+    if tally.read != tally.kept + tally.dropped.total():
+        raise RuntimeError(f"read {tally.read}, but kept {tally.kept} and dropped {tally.dropped}")
+    _judge(job, tally)
+    blocks = index.encode_blocks(sorted(tally.blocks))
+    entry = Commit(
+        number=job.number,
+        shards=sorted(tally.shards, key=lambda shard: shard.path),
+        blocks=f"index/{job.number}-blocks-{xxh3_64_hexdigest(blocks)}.parquet",
+        rejects=sorted(set(tally.rejects)),
+        inputs=dict(sorted(tally.inputs, key=lambda named: named[0])),
+        documents_read=tally.read,
+        documents_kept=tally.kept,
+        dropped=dict(sorted(tally.dropped.items())),
+        repairs=dict(sorted(tally.repairs.items())),
+        copies=dict(sorted(tally.copies.items())),
+    )
+    job.storage.write(entry.blocks, blocks)
+    files = {commit_name(job.number): _json(entry)}
+    for manifest, tokenizer in tally.frozen:
+        files = {MANIFEST: _json(manifest), TOKENIZER: job.storage.read(tokenizer), **files}
+        if job.settings.overwrite:
+            retire_commits(job.storage)
+    if not all(job.storage.create(name, data) for name, data in files.items()):
+        raise Conflict
+    return [job.number]
+
+
+def _judge(job: Job, tally: Tally) -> None:
+    splits = {shard.split for shard in tally.shards}
+    if tally.frozen and "train" not in splits:
+        raise TokenloomError(
+            "no document is left for training: each is in the validation split or repeats one "
+            "that is.\nUse a --val that is not the whole input, or --val-fraction 0."
+        )
+    if tally.frozen and "val" not in splits and job.settings.val_fraction != 0:
+        warn(
+            f"there is no validation set, with {tally.kept:,} documents kept. To cut a text file "
+            "into more, use --document paragraph or --document line."
+        )
+    fit.judge(job, tally.fit)
+    job.augmentation.judge(tally.copies)
+
+
+def _json(record: object) -> bytes:
+    return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

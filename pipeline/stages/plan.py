@@ -1,0 +1,152 @@
+"""Plan: the one step that sees every task's counts, and decides all that depends on the whole."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset import Manifest
+from tokenloom.pipeline.dataset.schema import Position
+from tokenloom.pipeline.formats.source import MALFORMED, TOO_LARGE
+from tokenloom.pipeline.job import Job, share_tokenizer, shared_tokenizer
+from tokenloom.pipeline.stages.read import SHOWN_FAULTS, TaskRead
+from tokenloom.pipeline.stages.receipts import once
+from tokenloom.pipeline.stages.spill import DOCUMENT_WEIGHT, Spill
+from tokenloom.pipeline.stages.tally import Tally
+from tokenloom.pipeline.stages.vocabulary import learn_tokenizer
+from tokenloom.progress import warn
+
+_VALIDATION_BYTES = 2_000_000
+_MB = 1 << 20
+_DOUBTFUL_REPAIRS = {
+    "windows_1252": "is not UTF-8 and was read as Windows-1252. If that is wrong, use --encoding",
+    "invalid_utf8": "has bytes that are not UTF-8; each became U+FFFD. If it is in another "
+    "encoding, use --encoding",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    buckets: int
+    threshold: int  # a document whose key is below it is for validation
+    tokenizer: str  # its file
+    token_dtype: str
+
+
+@dataclass(frozen=True)
+class Placed:
+    """One spill, now that its place in the whole is known."""
+
+    plan: Plan
+    spill: Spill
+    has_drops: bool  # rather than documents
+
+
+def plan(job: Job, results: Iterable[TaskRead]) -> list[Placed | Tally]:
+    tasks = sorted(results, key=lambda task: task.number)
+    tally = Tally.merged(task.tally for task in tasks)
+    documents: list[Spill] = []
+    drops: list[Spill] = []
+    faults: list[str] = []
+    lines_read: dict[str, int] = {}
+    count = 0
+    for task in tasks:
+        first = task.parts[0]
+        before = lines_read.get(first.source.name, first.lines_before) * (len(task.parts) == 1)
+        for source, lines_before, lines, digest in task.parts:
+            lines = lines_read[source.name] = lines_read.get(source.name, lines_before) + lines
+            if digest is not None:
+                stamp = (
+                    (0, lines, 0)
+                    if source.is_generator
+                    else (source.size, lines, source.modified_ns)
+                )
+                tally.inputs.append((source.name, Position(*stamp, digest)))
+        place = {"lines_before": before, "documents_before": count}
+        documents += [dataclasses.replace(spill, **place) for spill in task.spills]  # type: ignore[arg-type]
+        drops += [dataclasses.replace(spill, lines_before=before) for spill in task.drops]
+        faults += [f"{name}, line {before + line}: {cause}" for name, line, cause in task.faults]
+        count += task.documents
+    _judge(job, tasks, tally, faults)
+
+    text_bytes = sum(task.text_bytes for task in tasks)
+    manifest, tokenizer = job.manifest, job.tokenizer
+    if manifest is None or tokenizer is None:
+        threshold = _threshold(job, tasks, text_bytes)
+        tokenizer = tokenizer or once(
+            job,
+            "tokenizer",
+            lambda: share_tokenizer(
+                job.storage, learn_tokenizer(job, documents, threshold, text_bytes)
+            ),
+            lambda name: [name],
+        )
+        manifest = _manifest(job, tokenizer, threshold)
+        tally.frozen.append((manifest, tokenizer))
+    weight = (text_bytes + DOCUMENT_WEIGHT * count) * (1 + (job.settings.copies or 0))
+    decided = Plan(
+        _buckets(weight), int(manifest.val_threshold, 16), tokenizer, manifest.token_dtype
+    )
+    return [
+        tally,
+        *(Placed(decided, spill, has_drops=False) for spill in documents),
+        *(Placed(decided, spill, has_drops=True) for spill in drops),
+    ]
+
+
+def _buckets(weight: int) -> int:
+    """Enough to keep 16 cores busy, each small enough to hold and large enough to pack well.
+
+    Buckets grow again for a huge corpus, because the shuffle carries spills × buckets slices.
+    """
+    size = max(min(weight // 16, 16 * _MB), min(weight // 512, 64 * _MB), 2 * _MB)
+    return max(round(weight / size), 1)
+
+
+def _threshold(job: Job, tasks: list[TaskRead], text_bytes: int) -> int:
+    fraction = job.settings.val_fraction
+    if fraction is None:
+        fraction = 0 if job.settings.val else min(max(_VALIDATION_BYTES / text_bytes, 0.001), 0.05)
+    if fraction == 0:
+        return 0
+    # However few the documents are, the lowest is for validation and the highest for training.
+    keys = [key for task in tasks for key in task.key_bounds]
+    return min(max(int(fraction * 2**64), min(keys) + 1), max(keys))
+
+
+def _manifest(job: Job, tokenizer_file: str, threshold: int) -> Manifest:
+    tokenizer = shared_tokenizer(job.storage, tokenizer_file)
+    return Manifest(
+        settings=job.recorded,
+        seq_len=job.settings.seq_len,
+        token_dtype="uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32",
+        vocab_size=tokenizer.vocab_size,
+        end_of_text_id=tokenizer.end_of_text_id,
+        tokenizer_sha256=tokenizer.sha256,
+        val_threshold=f"{threshold:016x}",
+    )
+
+
+def _judge(job: Job, tasks: list[TaskRead], tally: Tally, faults: list[str]) -> None:
+    """Refuse input that is too faulty or holds nothing, and say what the user should check."""
+    if bad := tally.dropped[MALFORMED] + tally.dropped[TOO_LARGE]:
+        share = f"{bad:,} of {tally.read:,} records ({bad / tally.read:.1%})"
+        examples = "\n".join(faults[:SHOWN_FAULTS])
+        if bad / tally.read > job.settings.max_reject_fraction:
+            raise TokenloomError(
+                f"{share} cannot be read, so nothing was committed. The first:\n{examples}\n"
+                f"Mend them, or skip them with a --max-reject-fraction above "
+                f"{job.settings.max_reject_fraction:g}."
+            )
+        warn(f"skipped {share} that cannot be read; rejects/ lists all. The first:\n{examples}")
+    if job.manifest is None and not any(task.documents for task in tasks):
+        names = list(dict.fromkeys(part.source.name for task in tasks for part in task.parts))
+        what = names[0] if len(names) == 1 else f"the input ({len(names):,} files)"
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in tally.dropped.items())
+        raise TokenloomError(
+            f"{what} has no documents to keep: "
+            + (f"every record was dropped ({reasons})." if reasons else "it is empty.")
+        )
+    for repair, message in _DOUBTFUL_REPAIRS.items():
+        if name := next((t.repaired[repair] for t in tasks if repair in t.repaired), None):
+            warn(f"{name} {message}.")

@@ -1,0 +1,153 @@
+"""Read: parse and hash one task's documents, and spill them in the order of their hashes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_128_digest
+
+from tokenloom.pipeline.changes import digest_of
+from tokenloom.pipeline.formats.source import MALFORMED, TOO_LARGE, Batch, Notes, Source
+from tokenloom.pipeline.job import Job
+from tokenloom.pipeline.reading import Task, read_batches
+from tokenloom.pipeline.stages import rejects
+from tokenloom.pipeline.stages.receipts import once
+from tokenloom.pipeline.stages.spill import (
+    DOCUMENT_WEIGHT,
+    Spill,
+    first_of_equals,
+    halves,
+    write_spill,
+)
+from tokenloom.pipeline.stages.tally import Tally
+
+SPILL_WEIGHT = 24 << 20
+SHOWN_FAULTS = 3
+
+
+class PartRead(NamedTuple):
+    source: Source
+    lines_before: int
+    lines: int
+    digest: str | None  # of the whole file, from its last part
+
+
+@dataclass
+class TaskRead:
+    number: int
+    parts: list[PartRead] = field(default_factory=list)
+    spills: list[Spill] = field(default_factory=list)
+    drops: list[Spill] = field(default_factory=list)  # rejects, whose lines are not yet placed
+    tally: Tally = field(default_factory=Tally)
+    # Of the documents that were not dropped for what they are, so with repeats:
+    documents: int = 0
+    text_bytes: int = 0
+    key_bounds: list[int] = field(default_factory=list)  # each spill's lowest and highest key
+    faults: list[tuple[str, int, str]] = field(default_factory=list)  # the first bad records
+    repaired: dict[str, str] = field(default_factory=dict)  # per kind of repair, the first file
+
+
+def read(job: Job, task: Task) -> list[TaskRead]:
+    def files(done: TaskRead) -> list[str]:
+        return [spill.name for spill in (*done.spills, *done.drops)]
+
+    return [once(job, f"read-{task.number}", lambda: _read(job, task), files)]
+
+
+def _read(job: Job, task: Task) -> TaskRead:
+    result, held = TaskRead(task.number), _Held()
+    for part in task.parts:
+        source, notes = part.source, Notes()
+        # Where a part of a split file begins is known only when all before it have been counted.
+        offset = part.lines_before if len(task.parts) > 1 else 0
+        for batch in read_batches(part, job.settings, notes):
+            result.tally.read += len(batch.texts) + len(batch.drops)
+            for line, reason, detail in batch.drops:
+                if reason in (MALFORMED, TOO_LARGE) and len(result.faults) < SHOWN_FAULTS:
+                    result.faults.append((source.name, offset + line, detail))
+            held.add(source, offset, batch)
+            if held.weight > SPILL_WEIGHT:
+                held.spill(job, result)
+                held = _Held()
+        digest = None if part.stop else source.digest or digest_of(source.path, source.size)
+        result.parts.append(PartRead(source, part.lines_before, notes.lines, digest))
+        result.tally.repairs += notes.repairs
+        result.repaired = dict.fromkeys(+notes.repairs, source.name) | result.repaired
+    held.spill(job, result)
+    return result
+
+
+@dataclass
+class _Held:
+    """Documents and rejects that wait to be spilled."""
+
+    texts: list[bytes] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    ids: list[str | None] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+    known: dict[Source, int] = field(default_factory=dict)
+    rejected: list[rejects.Reject] = field(default_factory=list)
+    text_bytes: int = 0
+
+    @property
+    def weight(self) -> int:
+        return self.text_bytes + DOCUMENT_WEIGHT * (len(self.texts) + len(self.rejected))
+
+    def add(self, source: Source, offset: int, batch: Batch) -> None:
+        texts = list(map(str.encode, batch.texts))
+        self.text_bytes += sum(map(len, texts))
+        self.texts += texts
+        self.lines += [offset + line for line in batch.lines] if offset else batch.lines
+        self.ids += batch.ids
+        self.sources += [self.known.setdefault(source, len(self.known))] * len(texts)
+        self.rejected += [(source.name, offset + n, *why, "", 0) for n, *why in batch.drops]  # type: ignore[misc]
+
+    def spill(self, job: Job, result: TaskRead) -> None:
+        name = job.scratch(f"{result.number}-{len(result.spills)}-{len(result.drops)}")
+        if self.texts:
+            table = self._sorted(job, result.documents)
+            result.spills.append(write_spill(job.storage, f"{name}.documents", table))
+            result.key_bounds += [table["key"][0].as_py(), table["key"][-1].as_py()]
+            result.documents += len(self.texts)
+            result.text_bytes += self.text_bytes
+        if self.rejected:
+            table = pa.table(list(zip(*self.rejected, strict=True)), schema=rejects.SCHEMA)
+            result.drops.append(write_spill(job.storage, f"{name}.drops", table))
+            result.tally.dropped += Counter(reject[2] for reject in self.rejected)
+
+    def _sorted(self, job: Job, documents_before: int) -> pa.Table:
+        hashes = pa.array(list(map(xxh3_128_digest, self.texts)), pa.binary(16))
+        numbers, names = halves(hashes), [source.name for source in self.known]
+        order = np.lexsort(numbers.T[::-1])
+        if job.settings.dedup != "off":  # here already, or one bucket would get every repeat
+            firsts = order[first_of_equals(numbers[order])]
+            repeats = np.flatnonzero(firsts != order)
+            repeats = repeats[np.argsort(order[repeats])]
+            sources, lines = self.sources, self.lines
+            self.rejected += [
+                (
+                    names[sources[at]],
+                    lines[at],
+                    rejects.DUPLICATE,
+                    "",
+                    names[sources[of]],
+                    lines[of],
+                )
+                for at, of in zip(order[repeats].tolist(), firsts[repeats].tolist(), strict=True)
+            ]
+            order = np.delete(order, repeats)
+        places = np.array(self.sources, np.int32)[order]
+        return pa.table(
+            {
+                "key": numbers[order, 0],
+                "hash": hashes.take(order),
+                "order": documents_before + order,
+                "source": pa.DictionaryArray.from_arrays(places, names),
+                "line": np.array(self.lines, np.int64)[order],
+                "id": pa.array(self.ids, pa.string()).take(order),
+                "validation": np.array([source.validation for source in self.known])[places],
+                "text": pa.array([self.texts[at] for at in order.tolist()], pa.large_binary()),
+            }
+        )

@@ -1,0 +1,217 @@
+"""The user's own functions: finding them, sending them to workers, noticing edits, and blame."""
+
+import ast
+import contextlib
+import functools
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import sysconfig
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from xxhash import xxh3_64_hexdigest
+
+from tokenloom.errors import TokenloomError, did_you_mean
+
+_REFERENCE = re.compile(r"(?P<place>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OURS = str(Path(__file__).parent)
+
+
+def names_code(text: str) -> bool:
+    """Whether this has the form FILE.py:NAME or MODULE:NAME."""
+    return _REFERENCE.fullmatch(text) is not None
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """A callable, in a form that another process can load."""
+
+    name: str  # FILE.py:NAME without the folder, MODULE:NAME, or a function's own name
+    digest: str  # changes when the code is edited
+    place: str = ""  # a file's full path, or a module
+    pickled: bytes = b""
+
+    def resolve(self) -> Any:
+        """What the name stands for. This runs the user's file."""
+        with blamed(self.name, "to load"):
+            if self.pickled:
+                return cloudpickle.loads(self.pickled)
+            is_file = self.place.endswith(".py")
+            module = _run(self.place, self.digest) if is_file else import_module(self.place)
+        name = self.name.rpartition(":")[2]
+        if not hasattr(module, name):
+            raise TokenloomError(f"{self.place} has no {name}.{did_you_mean(name, vars(module))}")
+        return getattr(module, name)
+
+    def load(self) -> Callable[..., Any]:
+        """The function. A class is instantiated once per process, which is where set-up goes."""
+        return _load(self)
+
+    def __str__(self) -> str:
+        return f"{self.name} (code {self.digest[:8]})"
+
+
+def find_code(reference: Any) -> UserCode:
+    """From FILE.py:NAME, MODULE:NAME or a callable."""
+    if callable(reference):
+        return UserCode(name_of(reference), fingerprint(reference), pickled=_pickle(reference))
+    match = _REFERENCE.fullmatch(reference) if isinstance(reference, str) else None
+    if match is None:
+        raise TokenloomError(f"{reference} names no function. Write FILE.py:NAME.")
+    place, name = match["place"], match["name"]
+    if place.endswith(".py"):
+        path = Path(os.path.abspath(os.path.expanduser(place)))
+        if not path.is_file():
+            raise TokenloomError(f"{place} does not exist.")
+        return UserCode(f"{path.name}:{name}", _digest_of_file(path), str(path))
+    try:
+        spec = importlib.util.find_spec(place)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None:
+        raise TokenloomError(f"there is no module {place}. For a file, write {place}.py:{name}.")
+    origin = Path(spec.origin or "")
+    return UserCode(reference, _digest_of_file(origin) if origin.is_file() else "", place)
+
+
+@contextlib.contextmanager
+def blamed(name: str, doing: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into an error that points at their line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise blame(name, doing, error) from error
+
+
+def blame(name: str, doing: str, error: BaseException) -> TokenloomError:
+    message = f"{name} failed {doing}: {type(error).__name__}: {error}"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(("<frozen", _OURS))
+    ]
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    if own and not isinstance(error, SyntaxError):
+        message += f"\n{own[-1].filename}, line {own[-1].lineno}: {own[-1].line or ''}"
+    return TokenloomError(message)
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def fingerprint(function: Any) -> str:
+    """Covers code and the constants that it refers to, but no list or dict: those hold state."""
+    return xxh3_64_hexdigest(repr(_described(function, set())).encode())
+
+
+@functools.lru_cache(maxsize=32)
+def _load(code: UserCode) -> Callable[..., Any]:
+    found = code.resolve()
+    if inspect.isclass(found):
+        with blamed(code.name, "to set up"):
+            found = found()
+    if not callable(found):
+        raise TokenloomError(f"{code.name} is a {type(found).__name__}, not a function.")
+    return found
+
+
+@functools.lru_cache(maxsize=32)
+def _run(path: str, digest: str) -> types.ModuleType:
+    """Run a file as a module, from its source: cached bytecode can miss a quick edit."""
+    module = types.ModuleType(f"{Path(path).stem}_{digest}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module
+    if (folder := str(Path(path).parent)) not in sys.path:
+        sys.path.append(folder)  # for the files beside it
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _digest_of_file(path: Path) -> str:
+    """Covers the file and those beside it that it imports."""
+    sources: dict[Path, bytes] = {}
+    pending = [path]
+    while pending:
+        file = pending.pop()
+        if file in sources or not file.is_file():
+            continue
+        sources[file] = file.read_bytes()
+        with contextlib.suppress(SyntaxError, ValueError):  # loading it will say so
+            for node in ast.walk(ast.parse(sources[file])):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    base = (getattr(node, "module", None) or "").split(".")
+                    for name in [base, *([*base, *a.name.split(".")] for a in node.names)]:
+                        stem = path.parent.joinpath(*name)
+                        pending += [Path(f"{stem}.py"), stem / "__init__.py"]
+    return xxh3_64_hexdigest(b"\0".join(sources.values()))
+
+
+def _pickle(function: Any) -> bytes:
+    """By value where possible, since a worker may be unable to import the caller's module."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    if module and not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES):
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            with contextlib.suppress(Exception):
+                return bytes(cloudpickle.dumps(function))
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(function))
+    except Exception as error:
+        raise TokenloomError(
+            f"{name_of(function)} cannot be sent to workers: {error}.\n"
+            "Pass a class instead, and make that object in its __init__."
+        ) from None
+
+
+def _described(value: Any, seen: set[int]) -> Any:
+    if value is None or isinstance(value, str | bytes | int | float | complex | Path | re.Pattern):
+        return value
+    if isinstance(value, tuple):
+        return [_described(item, seen) for item in value]
+    if isinstance(value, frozenset):
+        return sorted(repr(_described(item, seen)) for item in value)
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, _described(value.co_consts, seen)
+    if not callable(value) or id(value) in seen:
+        return None
+    seen.add(id(value))
+    if isinstance(value, functools.partial):
+        parts = [value.func, value.args, *value.keywords.items()]
+    elif isinstance(value, types.MethodType):
+        parts = [value.__func__, *getattr(value.__self__, "__dict__", {}).items()]
+    elif hasattr(value, "__wrapped__"):
+        parts = [value.__wrapped__]
+    elif isinstance(value, types.FunctionType):
+        if value.__code__.co_filename.startswith(_LIBRARIES):
+            return value.__qualname__
+        cells = inspect.getclosurevars(value).nonlocals.values()
+        used = map(value.__globals__.get, _names_in(value.__code__))
+        keywords = (value.__kwdefaults__ or {}).items()
+        parts = [value.__code__, value.__defaults__, *keywords, *cells, *used]
+    else:  # a class, or an instance of one
+        fields = getattr(value, "__dict__", {}).items()
+        parts = [name_of(value), *(f for f in fields if callable(f[1]) or f[0][:1] != "_")]
+        parts += [] if inspect.isclass(value) else [type(value)]
+    return _described(tuple(parts), seen)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,125 @@
+"""The local runner's processes.
+
+Beam's own worker processes each import Beam, which takes seconds, and talk over ports. So Beam
+runs the graph in this process, and hands each stage's elements to a pool that needs no Beam.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, Self
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.job import Job, shared_tokenizer
+from tokenloom.pipeline.reading import Task
+from tokenloom.pipeline.stages.read import read
+from tokenloom.pipeline.stages.tally import TALLIES
+from tokenloom.pipeline.stages.write import write
+from tokenloom.progress import Progress
+
+_SMALL_JOB = 4 << 20  # bytes of input that one process handles before others have started
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+_running: dict[str, "Workers"] = {}
+
+
+class WorkerDied(TokenloomError):
+    pass
+
+
+def of(job: Job) -> "Workers":
+    return _running[job.storage.root]
+
+
+class Workers:
+    def __init__(self, job: Job, tasks: Sequence[Task]) -> None:
+        self._job, self._pool = job, None
+        self._reading: dict[int, Future[Any]] = {}
+        self._failure: BaseException | None = None
+        self._closed = False
+        small = sum(task.size for task in tasks) * (1 + (job.settings.copies or 0)) < _SMALL_JOB
+        if job.settings.workers == 1 or (job.settings.workers is None and small):
+            return
+        import loky
+
+        count = job.settings.workers or loky.cpu_count()
+        self._pool = loky.ProcessPoolExecutor(
+            count, initializer=_begin, initargs=(os.getpid(),), env=_ONE_THREAD
+        )
+        # Started now, the first stage runs while this process imports Beam.
+        self._reading = {task.number: self._pool.submit(read, job, task) for task in tasks}
+        for _ in range(count):
+            self._pool.submit(_load_tokenizer, job)
+
+    def __enter__(self) -> Self:
+        _running[self._job.storage.root] = self
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
+        self._closed = True
+        del _running[self._job.storage.root]
+        if self._pool is not None:
+            self._pool.shutdown(kill_workers=True)
+        if isinstance(error, Exception) and self._failure is not None:
+            raise self._failure from self._failure.__cause__  # as it was before Beam wrapped it
+
+    def run(self, stage: Callable[[Job, Any], Iterable[Any]], elements: Sequence[Any]) -> list[Any]:
+        try:
+            return self._run(stage, elements)
+        except BrokenProcessPool:
+            self._failure = WorkerDied(
+                "a worker process died: it was killed, ran out of memory or crashed in your code.\n"
+                "The same command goes on from here; fewer --workers need less memory."
+            )
+        except Exception as error:
+            self._failure = error
+        raise RuntimeError("a stage failed")
+
+    def _run(
+        self, stage: Callable[[Job, Any], Iterable[Any]], elements: Sequence[Any]
+    ) -> list[Any]:
+        if stage is read:
+            label, unit, sizes = "Reading", "bytes", [task.size for task in elements]
+        elif stage is write:
+            elements = [(key, list(values)) for key, values in elements]
+            label, unit, sizes = "Packing", "buckets", [int(key != TALLIES) for key, _ in elements]
+        else:
+            label, unit, sizes = "", "", [0] * len(elements)
+        outputs: list[Any] = []
+        with Progress(label, sum(sizes), unit) as progress:
+            if self._pool is None or (len(elements) == 1 and stage is not read):
+                for element, size in zip(elements, sizes, strict=True):
+                    if self._closed:  # Ctrl-C does not reach Beam's threads
+                        raise InterruptedError
+                    outputs += stage(self._job, element)
+                    progress.advance(size)
+                return outputs
+            futures = [
+                self._reading[e.number] if stage is read else self._pool.submit(stage, self._job, e)
+                for e in elements
+            ]
+            size_of = dict(zip(futures, sizes, strict=True))
+            for future in as_completed(futures):
+                outputs += future.result()
+                progress.advance(size_of[future])
+        return outputs
+
+
+def _begin(parent: int) -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _load_tokenizer(job: Job) -> None:
+    if job.tokenizer is not None:
+        shared_tokenizer(job.storage, job.tokenizer).encode_batch([])

@@ -1,0 +1,46 @@
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tokenloom.pipeline.tokenizer import Tokenizer
+
+TEXTS = ["It's 2 o'clock.\n\n", "a literal <|endoftext|> marker", "हिन्दी 日本語 🙂", " ", ""]
+
+
+@pytest.fixture(scope="module")
+def gpt2_json():
+    return Tokenizer.load("gpt2").json
+
+
+def encoded(tokenizer):
+    return [ids.tolist() for ids in tokenizer.encode_batch([text.encode() for text in TEXTS])]
+
+
+def test_the_fast_path_is_taken_and_agrees_with_the_reference(gpt2_json):
+    tokenizer = Tokenizer(gpt2_json)
+    assert encoded(tokenizer) == [tokenizer.encode(text) for text in TEXTS]
+    assert tokenizer._fast is not None
+    assert tokenizer.end_of_text_id == 50256
+    assert 50256 not in encoded(tokenizer)[1]
+
+
+def test_without_gigatoken_the_reference_takes_over(gpt2_json, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gigatoken", None)
+    tokenizer = Tokenizer(gpt2_json)
+    assert [tokenizer.decode(ids) for ids in encoded(tokenizer)] == TEXTS
+
+
+def test_a_fast_path_that_disagrees_is_dropped(capsys):
+    tokenizer = Tokenizer.load("bytes")
+    tokenizer._fast = SimpleNamespace(encode=lambda text: np.zeros(1, np.uint32))
+    assert encoded(tokenizer) == [list(text.encode()) for text in TEXTS]
+    assert "gigatoken disagrees" in capsys.readouterr().err
+
+
+def test_a_file_and_its_folder_give_the_same_tokenizer(tmp_path):
+    original = Tokenizer.load("bytes")
+    (tmp_path / "tokenizer.json").write_bytes(original.json)
+    for path in (tmp_path, tmp_path / "tokenizer.json"):
+        assert Tokenizer.load(str(path)).sha256 == original.sha256
