@@ -17,6 +17,7 @@ import yaml
 from tokenloom.errors import TokenloomError, did_you_mean, listed
 from tokenloom.options import Option, Settings
 from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.usercode import names_code
 from tokenloom.trainer.generate_settings import GenerateSettings
 from tokenloom.trainer.settings import TrainSettings
 
@@ -184,7 +185,7 @@ def _override(assignment: str) -> tuple[str, _Entry]:
     node: yaml.Node = yaml.ScalarNode(_NULL if text in ("", "null") else "", text)
     if text.startswith("[") and key in KEYS and KEYS[key].repeatable:
         try:
-            node = yaml.compose(text, yaml.SafeLoader)
+            node = yaml.compose(text, yaml.SafeLoader) or node
         except yaml.YAMLError:
             raise TokenloomError(f"{place}: write a list as [first, second].") from None
     return key, _entry(key, node, place, Path.cwd())
@@ -250,7 +251,11 @@ def _anchored(key: str, value: str, folder: Path) -> str:
             if is_path or (value != "bytes" and os.path.exists(anchor(value)))
             else value
         )
-    if key != "out" and glob.escape(value) != value and not os.path.exists(anchor(value)):
+    if key == "out" or os.path.exists(anchor(value)):
+        return anchor(value)
+    if names_code(value) and ".py:" not in value:  # MODULE:NAME
+        return value
+    if glob.escape(value) != value:
         folder = Path(glob.escape(str(folder)))  # only the user's own part is a pattern
     return anchor(value)
 

@@ -48,8 +48,10 @@ def test_a_mistyped_keyword_suggests_the_right_one(tmp_path):
         tokenloom.train("dataset", out=tmp_path, learningrate=1e-3)
 
 
-def test_train_takes_paths_and_its_command_s_options(prepared, tmp_path):
-    shape = {"layers": 1, "heads": 1, "width": 8}
-    result = tokenloom.train(prepared, out=tmp_path / "run", steps=2, eval_rows=2, **shape)
-    assert result.steps == 2
-    assert tokenloom.GPT2.from_pretrained(result.path).config.n_embd == 8
+def test_train_takes_paths_and_knows_the_run_of_the_same_options(finished):
+    out, _ = finished
+    options = {"layers": 1, "heads": 2, "width": 16, "steps": 4}
+    result = tokenloom.train(out / "dataset", out=out / "run", **options)
+    assert (result.steps, result.trained) == (4, False)
+    with pytest.raises(TokenloomError, match="--seed was 0 and is now 1"):
+        tokenloom.train([out / "dataset"], out=out / "run", seed=1, **options)

@@ -1,38 +1,9 @@
-import contextlib
-import io
 import json
 import math
 import shlex
 import shutil
 
 import pytest
-
-from tokenloom.cli import main
-
-RECIPE = """\
-out: result
-prepare:
-  inputs: [text.jsonl]
-  tokenizer: bytes
-  seq_len: 32
-  augment: [typo]
-train: {layers: 1, heads: 2, width: 16, steps: 100}
-generate:
-  prompts: [Once upon]
-  max_new_tokens: 8
-  temperature: 0
-"""
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory, sentences, write_jsonl):
-    """The folder that `run` wrote, and what it printed."""
-    folder = tmp_path_factory.mktemp("recipe")
-    write_jsonl(folder / "text.jsonl", sentences[:200])
-    (folder / "recipe.yaml").write_text(RECIPE)
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert main(["run", str(folder / "recipe.yaml"), "--set", "train.steps=4"]) == 0
-    return folder / "result", output.getvalue()
 
 
 def next_command(output):

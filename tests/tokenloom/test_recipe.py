@@ -52,6 +52,10 @@ def test_a_tokenizer_s_name_is_not_taken_for_a_path(load, name):
     assert load(f"{HEAD}  tokenizer: {name}\n").prepare.tokenizer == name
 
 
+def test_a_generator_in_a_module_is_not_taken_for_a_path(load):
+    assert load(HEAD + "  val: corpora.wiki:texts\n").prepare.val == ("corpora.wiki:texts",)
+
+
 def test_brackets_in_the_recipe_s_folder_are_no_pattern(tmp_path):
     (tmp_path / "[old]").mkdir()
     (tmp_path / "[old]/r.yaml").write_text("out: out\nprepare:\n  inputs: ['*.txt']\n")
