@@ -49,7 +49,7 @@ class Loop:
             weights = {name: weight.value for name, weight in self._model.named_weights().items()}
             schedule = Schedule(plan.learning_rate, plan.warmup_steps, plan.steps)
             self._optimizer = Optimizer(weights, schedule, plan.weight_decay, plan.clip_norm)
-        self._steps = Steps(strategy, self._model, self._optimizer, settings.accumulate)
+        steps = Steps(strategy, self._model, self._optimizer, settings.accumulate)
 
         self._step = self._saved_step = 0
         self._unlogged, self._whole = Tally(), Tally()
@@ -64,18 +64,19 @@ class Loop:
             division = {"context": context, "accumulate": settings.accumulate}
             return training_batches(dataset, plan.batch_size, plan.seed, *place, **division)
 
-        self._batches = iter(strategy.distribute_datasets_from_function(batches))
+        self._train = steps.training(iter(strategy.distribute_datasets_from_function(batches)))
         self._validation = None
         if dataset.shards("val"):
             share = -(-plan.batch_size // (strategy.num_replicas_in_sync * settings.accumulate))
             with naming_damage(dataset):
-                self._validation = Validation(strategy, dataset, share, settings.eval_rows)
+                self._validation = Validation(strategy, steps, dataset, share, settings.eval_rows)
 
     def finish(self) -> dict[str, Any]:
         """Train to the plan's last step, and return the figures that its checkpoint holds."""
         self._announce()
         with Interruption() as interruption, naming_damage(self._dataset):
             # The first step compiles, and would spoil the estimate of the time left.
+            say("Compiling the first step.")
             self._advance(first=True)
             with Progress("train", self._plan.steps, "steps", self._step) as progress:
                 while self._step < self._plan.steps and not interruption.requested:
@@ -90,7 +91,7 @@ class Loop:
     def _advance(self, first: bool) -> None:
         began = time.perf_counter()
         try:
-            taken = self._steps.train(self._batches)
+            taken = self._train()
         except tf.errors.ResourceExhaustedError:
             raise TokenloomError(
                 "a step does not fit in memory.\n"
@@ -105,7 +106,7 @@ class Loop:
 
         scores = {}
         if self._validation and self._is_due(self._settings.eval_every):
-            scores = self._validation(self._steps)
+            scores = self._validation()
             self._require_finite("the validation loss", scores["val_loss"])
         if scores or self._is_due(self._settings.log_every):
             self._log({"learning_rate": taken["rate"], "gradient_norm": taken["norm"], **scores})

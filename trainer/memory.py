@@ -1,7 +1,7 @@
 """Keep a step's memory for the next step.
 
 By default its scratch space goes back to the system when it is freed, and is faulted in again, page
-by page. That is a quarter of a step's time on a CPU.
+by page. That takes a third of a step's time on a CPU, at width 256 and a vocabulary of 8,192.
 """
 
 import ctypes

@@ -90,7 +90,7 @@ def _check_fills_a_batch(dataset: Dataset, settings: TrainSettings) -> None:
     length = next((n for n in lengths if totals["tokens"] // n >= _batch_size(settings, n)), None)
     ways = [
         f"train with --batch-size {rows}" if rows else "",
-        f"prepare it again with --seq-len {length}" if length else "",
+        f"prepare it again with --seq-len {length} --overwrite" if length else "",
     ]
     raise TokenloomError(
         f"{dataset.path} is too small for one batch: its {totals['tokens']:,} training tokens fill "

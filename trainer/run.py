@@ -50,11 +50,12 @@ class Run:
     settings: dict[str, Any]  # as the user gave them
     plan: Plan
     phases: list[Phase]
+    init_folder: str | None  # where --init pointed, so that any spelling of that path is the same
     format: int = FORMAT
 
     @classmethod
     def new(cls, settings: TrainSettings, plan: Plan, dataset: Dataset) -> Self:
-        return cls(_given(settings), plan, [Phase(0, [Feed.of(dataset)])])
+        return cls(_given(settings), plan, [Phase(0, [Feed.of(dataset)])], _init_folder(settings))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -70,7 +71,9 @@ class Run:
                 Phase(phase["first_step"], [Feed(**feed) for feed in phase["feeds"]])
                 for phase in fields["phases"]
             ]
-            return cls(fields["settings"], Plan.from_json(fields["plan"]), phases)
+            return cls(
+                fields["settings"], Plan.from_json(fields["plan"]), phases, fields["init_folder"]
+            )
         except (ValueError, KeyError, TypeError):
             raise TokenloomError(
                 f"{path} is damaged, or was not written by tokenloom.\n"
@@ -101,6 +104,8 @@ class Run:
         for name, value in self._defaults().items():
             if stored[name] in (None, value) and wanted[name] == value:
                 stored[name] = value  # spelling out a default changes nothing
+        if self.init_folder and self.init_folder == _init_folder(settings):
+            stored["init"] = wanted["init"]
         changes = differences(stored, wanted)
         feed = self.phases[-1].feeds[0]
         if _fingerprint(self.pinned(dataset)) != feed.fingerprint:
@@ -152,9 +157,12 @@ def _given(settings: TrainSettings) -> dict[str, Any]:
     values = settings.result_values()
     if settings.init is None:
         values["model"] = settings.preset
-    elif os.path.isdir(settings.init):
-        values["init"] = os.path.normpath(settings.init)
     return values
+
+
+def _init_folder(settings: TrainSettings) -> str | None:
+    local = settings.init is not None and os.path.isdir(settings.init)
+    return os.path.realpath(str(settings.init)) if local else None
 
 
 def _fingerprint(dataset: Dataset) -> str:

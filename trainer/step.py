@@ -8,7 +8,7 @@ Only sums are taken before the all-reduce, so the update is the same however the
 among replicas and accumulated parts, also when rows hold different numbers of tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -18,6 +18,8 @@ from tokenloom.trainer.model import GPT2
 from tokenloom.trainer.optimizer import Optimizer
 from tokenloom.trainer.reader import Batch
 
+Step = Callable[[], dict[str, float]]
+
 
 class Sums(NamedTuple):
     loss: tf.Tensor
@@ -26,18 +28,25 @@ class Sums(NamedTuple):
 
 
 class Steps:
-    """`train` and `validate` each take the next element of a distributed iterator."""
+    """Makes the functions that take a step, each on the next element of a distributed iterator."""
 
     def __init__(
         self, strategy: tf.distribute.Strategy, model: GPT2, optimizer: Optimizer, accumulate: int
     ) -> None:
-        self._model, self._optimizer, self._accumulate = model, optimizer, accumulate
+        self._strategy, self._model, self._optimizer = strategy, model, optimizer
+        self._accumulate = accumulate
         # The all-reduce cannot be compiled, so the strategy gets plain functions that call these.
         self._gradients = _compiled(self._gradients_of)
         self._update = _compiled(self._update_with)
         self._loss = _compiled(self._loss_of)
-        self.train = _on_every_replica(strategy, self._train)
-        self.validate = _on_every_replica(strategy, self._validate)
+
+    def training(self, batches: Iterator[Any]) -> Step:
+        """Gives the summed `loss`, the `tokens`, the learning `rate` and the gradient's `norm`."""
+        return _on_every_replica(self._strategy, self._train, batches)
+
+    def validation(self, batches: Iterator[Any]) -> Step:
+        """Gives the summed `loss` and the `tokens`."""
+        return _on_every_replica(self._strategy, self._validate, batches)
 
     def _train(self, element: tuple[Batch, tf.Tensor]) -> dict[str, tf.Tensor]:
         sums = _all_reduce(self._accumulated(element))
@@ -88,12 +97,15 @@ def _all_reduce(sums: Any) -> Any:
 
 
 def _on_every_replica(
-    strategy: tf.distribute.Strategy, function: Callable[[Any], dict[str, tf.Tensor]]
-) -> Callable[[Any], dict[str, float]]:
+    strategy: tf.distribute.Strategy,
+    function: Callable[[Any], dict[str, tf.Tensor]],
+    batches: Iterator[Any],
+) -> Step:
     """`function` must return the same scalars on all replicas."""
 
+    # The iterator is captured: as an argument, it would cost a millisecond or two on every call.
     @tf.function(autograph=False)
-    def run(iterator: Any) -> dict[str, tf.Tensor]:
-        return strategy.experimental_local_results(strategy.run(function, (next(iterator),)))[0]
+    def run() -> dict[str, tf.Tensor]:
+        return strategy.experimental_local_results(strategy.run(function, (next(batches),)))[0]
 
-    return lambda iterator: {name: float(value) for name, value in run(iterator).items()}
+    return lambda: {name: float(value) for name, value in run().items()}

@@ -15,7 +15,12 @@ class Validation:
     """Scores the same rows every time: the first `max_rows`, or all if that is 0."""
 
     def __init__(
-        self, strategy: tf.distribute.Strategy, dataset: Dataset, share: int, max_rows: int | None
+        self,
+        strategy: tf.distribute.Strategy,
+        steps: Steps,
+        dataset: Dataset,
+        share: int,
+        max_rows: int | None,
     ) -> None:
         """`share` is the number of rows that a replica scores at once."""
         if max_rows is None:
@@ -24,12 +29,14 @@ class Validation:
         # Counting by reading finds a damaged shard now, and not after hours of training.
         self._count = sum(1 for _ in batches)
         # Endless, so that shapes stay static and no replica has to detect the end.
-        self._batches = iter(strategy.experimental_distribute_dataset(batches.repeat()))
+        self._step = steps.validation(
+            iter(strategy.experimental_distribute_dataset(batches.repeat()))
+        )
         # Rows do not record their bytes, so a part of the split is taken to be as dense as all.
         totals = dataset.totals("val")
         self._tokens_per_byte = totals["tokens"] / totals["text_bytes"]
 
-    def __call__(self, steps: Steps) -> dict[str, float]:
-        sums = [steps.validate(self._batches) for _ in range(self._count)]
+    def __call__(self) -> dict[str, float]:
+        sums = [self._step() for _ in range(self._count)]
         loss = sum(part["loss"] for part in sums) / sum(part["tokens"] for part in sums)
         return {"val_loss": loss, "val_bits_per_byte": loss * self._tokens_per_byte / math.log(2)}

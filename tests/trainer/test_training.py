@@ -1,11 +1,12 @@
 import json
 import math
+import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import time
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -43,14 +44,14 @@ def run(data, out, **changes):
     return train([str(data)], str(out), TrainSettings(**OPTIONS | changes))
 
 
-def start_process(data, out, **changes):
+def run_in_a_new_process(data, out, **changes):
     program = (
         "import json, sys\n"
         "from tokenloom.trainer.training import TrainSettings, train\n"
         "train([sys.argv[1]], sys.argv[2], TrainSettings(**json.loads(sys.argv[3])))"
     )
     command = [sys.executable, "-c", program, data, out, json.dumps(OPTIONS | changes)]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
 def weights(out):
@@ -124,17 +125,16 @@ def test_two_replicas_give_the_weights_of_one_and_print_no_noise(
     data, reference, tmp_path, monkeypatch
 ):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
-    process = start_process(data, tmp_path, devices=2)
-    _, stderr = process.communicate(timeout=200)
-    assert process.returncode == 0, stderr
+    process = run_in_a_new_process(data, tmp_path, devices=2)
+    assert (process.returncode, process.stdout) == (0, ""), process.stderr
     np.testing.assert_allclose(weights(tmp_path), weights(reference), rtol=0, atol=1e-4)
     for ours, theirs in zip(untimed(tmp_path), untimed(reference), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
-    model, steps, *progress = stderr.splitlines()
+    model, steps, _, *progress = process.stderr.splitlines()
     assert "on 2 CPU devices (MirroredStrategy)" in model
     assert steps.startswith("30 steps of 5 rows")
-    assert all(line.startswith("train: ") for line in progress), stderr
+    assert all(line.startswith("train: ") for line in progress), process.stderr
     assert re.search(r"30 of 30 steps, .* steps/s, .*tokens/s, loss", progress[-1])
 
 
@@ -156,22 +156,25 @@ def test_resume_is_exact_even_past_a_damaged_checkpoint(data, reference, copy, c
     assert names == ["step-00000028", "step-00000030"]
 
 
-def test_sigterm_saves_and_the_same_command_ends_with_the_same_weights(data, tmp_path):
-    long = {"steps": 700, "checkpoint_every": 1000, "eval_every": 1000, "log_every": 13}
-    stopped, whole = tmp_path / "stopped", tmp_path / "whole"
-    process = start_process(data, stopped, **long)
-    file = stopped / "metrics.jsonl"
-    while process.poll() is None and not (file.exists() and file.stat().st_size):
-        time.sleep(0.002)
-    process.send_signal(signal.SIGTERM)
-    _, stderr = process.communicate(timeout=200)
-    assert process.returncode == 128 + signal.SIGTERM, stderr
-    assert "Stopped and saved at step" in stderr
+def test_sigterm_saves_and_the_same_command_ends_with_the_same_weights(data, reference, tmp_path):
+    usual, ended = signal.getsignal(signal.SIGTERM), threading.Event()
 
-    assert run(data, stopped, **long).trained
-    run(data, whole, **long)
-    np.testing.assert_array_equal(weights(stopped), weights(whole))
-    assert untimed(stopped) == untimed(whole)
+    def terminate_while_compiling():
+        while not ended.wait(0.01):
+            if signal.getsignal(signal.SIGTERM) != usual:
+                return os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=terminate_while_compiling).start()
+    try:
+        with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+            run(data, tmp_path)
+    finally:
+        ended.set()
+    assert newest_checkpoint(tmp_path).name == "step-00000001"
+
+    assert run(data, tmp_path).trained
+    np.testing.assert_array_equal(weights(tmp_path), weights(reference))
+    assert untimed(tmp_path) == untimed(reference)
 
 
 def test_the_same_command_again_does_nothing(data, copy):
@@ -223,6 +226,9 @@ def test_init_starts_from_a_runs_weights_and_overwrite_drops_the_old_run(
     assert [line["step"] for line in logged(copy)] == [1]
     assert [path.name for path in (copy / "checkpoints").iterdir()] == ["step-00000001"]
     assert result.val_loss is None
+
+    respelled = TrainSettings(init=os.path.relpath(reference), steps=1, learning_rate=0)
+    assert not train([str(tmp_path / "unsplit")], str(copy), respelled).trained
 
 
 def test_a_run_cannot_overwrite_its_own_starting_point(data, copy):
