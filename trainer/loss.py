@@ -48,23 +48,25 @@ def _in_chunks(
     hidden = tf.reshape(tf.pad(hidden, [*spare, [0, 0]]), [count, size, width])
     targets, weights = (tf.reshape(tf.pad(t, spare), [count, size]) for t in (targets, weights))
 
-    loss, to_table = tf.zeros(()), tf.zeros(table.shape)
-    to_hidden = tf.TensorArray(tf.float32, count)
+    # On a CPU, a product that has to transpose its left side takes a quarter longer. So that is
+    # done once, out here, and the table's gradient is summed as [width, vocabulary].
+    columns = tf.transpose(hidden, [0, 2, 1])
 
     def add_chunk(
         i: tf.Tensor, loss: tf.Tensor, to_hidden: tf.TensorArray, to_table: tf.Tensor
     ) -> tuple:
-        more, of_hidden, of_table = _chunk(hidden[i], table, targets[i], weights[i], vocab_size)
-        return i + 1, loss + more, to_hidden.write(i, of_hidden), to_table + of_table
+        logits = tf.cast(tf.matmul(hidden[i], table, transpose_b=True), tf.float32)
+        more, to_logits = _cross_entropy(logits, targets[i], weights[i], vocab_size)
+        to_logits = tf.cast(to_logits, hidden.dtype)
+        to_hidden = to_hidden.write(i, tf.cast(tf.matmul(to_logits, table), tf.float32))
+        to_table += tf.cast(tf.matmul(columns[i], to_logits), tf.float32)
+        return i + 1, loss + more, to_hidden, to_table
 
+    start = 0, tf.zeros(()), tf.TensorArray(tf.float32, count), tf.zeros(table.shape[::-1])
     _, loss, to_hidden, to_table = tf.while_loop(
-        lambda i, *_: i < count,
-        add_chunk,
-        (0, loss, to_hidden, to_table),
-        parallel_iterations=1,
-        maximum_iterations=count,
+        lambda i, *_: i < count, add_chunk, start, parallel_iterations=1, maximum_iterations=count
     )
-    return loss, tf.reshape(to_hidden.stack(), [-1, width])[:tokens], to_table
+    return loss, tf.reshape(to_hidden.stack(), [-1, width])[:tokens], tf.transpose(to_table)
 
 
 def _chunk_tokens(vocabulary: int) -> int:
@@ -72,22 +74,18 @@ def _chunk_tokens(vocabulary: int) -> int:
     return max((1 << 22) // vocabulary, 512)
 
 
-def _chunk(
-    hidden: tf.Tensor, table: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    ids = tf.range(table.shape[0])
-    logits = tf.cast(tf.matmul(hidden, table, transpose_b=True), tf.float32)
-    if vocab_size < table.shape[0]:
+def _cross_entropy(
+    logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The weighted sum, and its gradient. Columns from `vocab_size` on are padding."""
+    ids = tf.range(logits.shape[1])
+    if vocab_size < logits.shape[1]:
         logits += tf.where(ids < vocab_size, 0.0, -1e30)
     largest = tf.reduce_max(logits, -1)
     odds = tf.exp(logits - largest[:, None])
     total = tf.reduce_sum(odds, -1)
     # A target of weight 0 may be anything, such as transformers' -100.
     chosen = tf.gather(logits, tf.where(weights == 0, 0, targets), batch_dims=1)
-    loss = tf.reduce_sum(weights * (tf.math.log(total) + largest - chosen))
-
+    loss = tf.reduce_sum(weights * (tf.math.log(total) + (largest - chosen)))
     hits = tf.where(ids == targets[:, None], weights[:, None], 0.0)
-    to_logits = tf.cast(odds * (weights / total)[:, None] - hits, hidden.dtype)
-    to_hidden = tf.matmul(to_logits, table)
-    to_table = tf.matmul(to_logits, hidden, transpose_a=True)
-    return loss, tf.cast(to_hidden, tf.float32), tf.cast(to_table, tf.float32)
+    return loss, odds * (weights / total)[:, None] - hits

@@ -6,6 +6,7 @@ float32 under any dtype policy.
 """
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -48,9 +49,15 @@ class Attention(Layer):
         )
         if context.cache is not None:
             key, value = context.cache(self.name, key, value)
-        scores = tf.cast(tf.matmul(query * size**-0.5, key, transpose_b=True), tf.float32)
-        shares = tf.nn.softmax(scores + tf.where(context.visible[:, None], 0.0, -1e30))
-        mixed = tf.matmul(tf.cast(context.dropout(shares, self.name), value.dtype), value)
+        query *= size**-0.5
+        bands = []
+        for start, stop in _bands(None if context.cache else context.visible.shape[1]):
+            scores = tf.matmul(query[:, :, start:stop], key[:, :, :stop], transpose_b=True)
+            mask = tf.where(context.visible[:, None, start:stop, :stop], 0.0, -1e30)
+            shares = tf.nn.softmax(tf.cast(scores, tf.float32) + mask)
+            shares = context.dropout(shares, f"{self.name}.{start}")
+            bands.append(tf.matmul(tf.cast(shares, value.dtype), value[:, :, :stop]))
+        mixed = tf.concat(bands, axis=2)
         return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, self.width]))
 
 
@@ -213,6 +220,18 @@ class GPT2(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(GPT2Config(**config["config"]), name=config["name"])
+
+
+def _bands(length: int | None) -> list[tuple[int, int | None]]:
+    """Ranges of queries. Each skips the keys after it, which its queries could not see anyway.
+
+    Two bands save a quarter of attention's work and memory, and four save three eighths. More, or
+    bands of under 128 queries, gain nothing on a CPU and take longer to compile.
+    """
+    if length is None or length < 256:
+        return [(0, None)]
+    count = min(length // 128, 4)
+    return list(itertools.pairwise(length * i // count for i in range(count + 1)))
 
 
 def _normal(rng: np.random.Generator, *shape: int) -> NDArray[np.float32]:
