@@ -72,7 +72,10 @@ class Run:
                 for phase in fields["phases"]
             ]
             return cls(
-                fields["settings"], Plan.from_json(fields["plan"]), phases, fields["init_folder"]
+                fields["settings"],
+                Plan.from_json(fields["plan"]),
+                phases,
+                fields.get("init_folder"),
             )
         except (ValueError, KeyError, TypeError):
             raise TokenloomError(
