@@ -6,16 +6,17 @@ out: ../out/quickstart
 prepare:
   inputs: [python_docs.py:documents]  # or files, folders and globs
   tokenizer: train:2048
-  seq_len: 128
+  seq_len: 64
   augment: [typo]
   copies: 1
 
 train:
   model: tiny
-  steps: 600
+  layers: 2
+  steps: 750
 
 generate:
   prompts: [Return the, This module]
-  max_new_tokens: 60
+  max_new_tokens: 50
   temperature: 0.7
   seed: 0
