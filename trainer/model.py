@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -30,7 +30,7 @@ VOCABULARY_MULTIPLE = 128  # accelerators multiply such sizes fastest
 _SMALLEST_CACHE = 128
 _INPUT_NAMES = ("input_ids", "position_ids", "segment_ids", "attention_mask")
 
-Inputs = tf.Tensor | Mapping[str, tf.Tensor]
+Inputs: TypeAlias = tf.Tensor | Mapping[str, tf.Tensor]
 
 
 class Attention(Layer):
