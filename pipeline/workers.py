@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self
 
@@ -37,10 +37,10 @@ def of(job: Job) -> "Workers":
 class Workers:
     def __init__(self, job: Job, tasks: Sequence[Task]) -> None:
         self._job, self._pool = job, None
-        self._reading: dict[int, Future[Any]] = {}
         self._failure: BaseException | None = None
-        self._closed = False
-        small = sum(task.size for task in tasks) * (1 + (job.settings.copies or 0)) < _SMALL_JOB
+        self._closed, self._began = False, time.monotonic()
+        size = sum(task.size for task in tasks)
+        small = size * (1 + (job.settings.copies or 0)) < _SMALL_JOB
         if job.settings.workers == 1 or (job.settings.workers is None and small):
             return
         import loky
@@ -89,7 +89,8 @@ class Workers:
         else:
             label, unit, sizes = "", "", [0] * len(elements)
         outputs: list[Any] = []
-        with Progress(label, sum(sizes), unit) as progress:
+        began = self._began if stage is read and self._pool else None
+        with Progress(label, sum(sizes), unit, since=began) as progress:
             if self._pool is None or (len(elements) == 1 and stage is not read):
                 for element, size in zip(elements, sizes, strict=True):
                     if self._closed:  # Ctrl-C does not reach Beam's threads

@@ -39,11 +39,13 @@ class Progress:
     A terminal gets one line, redrawn. A log gets a new line every ten seconds and at the end.
     """
 
-    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+    def __init__(
+        self, label: str, total: int, unit: str, done: int = 0, since: float | None = None
+    ) -> None:
         self._label, self._total, self._unit = label, total, unit
         self._done = self._done_at_start = done
         self._note = ""
-        self._started = self._shown = time.monotonic()
+        self._started = self._shown = since or time.monotonic()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:

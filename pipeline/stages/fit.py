@@ -20,7 +20,7 @@ def measure(tokenizer: Tokenizer, texts: Sequence[bytes], ids: Sequence[Ids]) ->
         for end in ("", " ", "\n", "\n\n")
     )
     sample = texts[:: len(texts) // _DECODED_DOCUMENTS + 1]
-    heads = [text[:_DECODED_BYTES].decode(errors="ignore") for text in sample]
+    heads = list(map(_head, sample))
     encoded = tokenizer.encode_batch([head.encode() for head in heads])
     return Counter(
         bytes=sum(map(len, texts)),
@@ -29,6 +29,12 @@ def measure(tokenizer: Tokenizer, texts: Sequence[bytes], ids: Sequence[Ids]) ->
         decoded=len(heads),
         altered=sum(tokenizer.decode(e) != head for head, e in zip(heads, encoded, strict=True)),
     )
+
+
+def _head(text: bytes) -> str:
+    if len(text) > _DECODED_BYTES:  # half a word may be unknown where the whole is not
+        text = text[:_DECODED_BYTES].rsplit(b" ", 1)[0]
+    return text.decode(errors="ignore")
 
 
 def judge(job: Job, fit: Counter[str]) -> None:
