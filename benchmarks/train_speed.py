@@ -62,8 +62,14 @@ def main() -> None:
         parser.error("--steps must be at least 1.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        train = ["-m", "tokenloom", "train", make_dataset(folder), "--log-every=1"]
-        peer = [PEER, f"--vocabulary={VOCABULARY}", f"--context={CONTEXT}"]
+        train: list[str | Path] = [
+            "-m",
+            "tokenloom",
+            "train",
+            make_dataset(folder),
+            "--log-every=1",
+        ]
+        peer: list[str | Path] = [PEER, f"--vocabulary={VOCABULARY}", f"--context={CONTEXT}"]
         ours = rate(train, folder / "ours", steps)
         theirs = rate(peer, folder / "theirs", steps)
 
