@@ -55,13 +55,17 @@ class Embedding(Layer):
 class Linear(Layer):
     """[tokens, in] to [tokens, out], in the policy's compute type."""
 
-    def __init__(self, name: str, matrix: NDArray[np.float32]) -> None:
+    def __init__(self, name: str, matrix: NDArray[np.float32], fixed: range = range(0)) -> None:
+        """The `fixed` part of the bias gets no gradient."""
         super().__init__(name)
+        self._fixed = np.isin(np.arange(matrix.shape[1]), fixed)
         self.weight = self.parameter("weight", matrix)
         self.bias = self.parameter("bias", np.zeros(matrix.shape[1], np.float32))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         x, weight, bias = (tf.cast(t, self.compute_dtype) for t in (x, self.weight, self.bias))
+        if self._fixed.any():
+            bias = tf.where(self._fixed, tf.stop_gradient(bias), bias)
         return tf.matmul(x, weight) + bias
 
 

@@ -37,7 +37,10 @@ class Attention(Layer):
     def __init__(self, name: str, config: GPT2Config, rng: np.random.Generator) -> None:
         super().__init__(name)
         self.heads, self.width = config.n_head, config.n_embd
-        self.into = Linear(f"{name}.c_attn", _normal(rng, self.width, 3 * self.width))
+        # The keys' bias cancels in the softmax. Its gradient is rounding error alone, which Adam
+        # would scale up to full steps that differ from one number of replicas to another.
+        keys = range(self.width, 2 * self.width)
+        self.into = Linear(f"{name}.c_attn", _normal(rng, self.width, 3 * self.width), fixed=keys)
         self.out = Linear(f"{name}.c_proj", _residual_normal(rng, self.width, config))
 
     def call(self, x: tf.Tensor, context: Context) -> tf.Tensor:
