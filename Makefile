@@ -48,6 +48,7 @@ reference: setup ## Write docs/reference.md from the declared settings
 
 bench: .venv/.parity $(PEERS)/.installed ## Measure speed beside the peers (CORPUS=FOLDER of JSON Lines)
 	$(BIN)/python benchmarks/prepare_speed.py $(CORPUS) --peers $(PEERS)
+	$(BIN)/python benchmarks/prepare_scale.py $(CORPUS)
 	$(BIN)/python benchmarks/train_speed.py
 
 install-check: setup ## Run the main job from a wheel and from a git install, outside the checkout

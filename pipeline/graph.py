@@ -12,6 +12,7 @@ from tokenloom.pipeline import workers
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.reading import Task
 from tokenloom.pipeline.stages.commit import commit
+from tokenloom.pipeline.stages.match import match
 from tokenloom.pipeline.stages.plan import plan
 from tokenloom.pipeline.stages.read import read
 from tokenloom.pipeline.stages.scatter import scatter
@@ -35,6 +36,7 @@ def build(root: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
         | "Gather counts" >> Gather()
         | "Plan" >> beam.ParDo(Stage(plan, job))
         | "Scatter" >> beam.ParDo(Stage(scatter, job))
+        | "Near dedup" >> NearDedup(job)
         | "Shuffle" >> beam.GroupByKey()
         | "Write" >> beam.ParDo(Stage(write, job))
         | "Gather shards" >> Gather()
@@ -63,11 +65,26 @@ class Stage(beam.DoFn):
         self._elements: list[Any] = []
 
     def process(self, element: Any) -> None:
-        self._elements.append(element)
+        # A group's values may be a lazy view, which cannot be sent to another process.
+        grouped = isinstance(element, tuple)
+        self._elements.append((element[0], list(element[1])) if grouped else element)
 
     def finish_bundle(self) -> Iterator[Any]:
         outputs = workers.of(self._job).run(self._function, self._elements)
         return map(GlobalWindows.windowed_value, outputs)
+
+
+class NearDedup(beam.PTransform):
+    """Groups band keys, and sends each match on to its document's bucket. The rest passes by."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._job = job
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        if self._job.settings.dedup != "near":
+            return elements
+        return elements | beam.GroupByKey() | "Match" >> beam.ParDo(Stage(match, self._job))
 
 
 class Gather(beam.PTransform):

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tokenloom.pipeline.augment import Augmentation
+from tokenloom.pipeline.cleaning import Cleaning
 from tokenloom.pipeline.dataset import Manifest, Shard
+from tokenloom.pipeline.dataset.schema import BandRun
 from tokenloom.pipeline.dataset.storage import WORK, Storage
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.tokenizer import Tokenizer
@@ -16,11 +18,13 @@ class Job:
     storage: Storage
     settings: PrepareSettings
     recorded: dict[str, object]  # the settings as the manifest has them
+    cleaning: Cleaning
     augmentation: Augmentation
     tokenizer: str | None  # its file, unless the job is to learn one
     number: int  # of the commit to make
     manifest: Manifest | None  # None before the first commit
     shards: list[Shard]  # of earlier commits
+    bands: list[BandRun]  # likewise
 
     def scratch(self, name: str) -> str:
         return f"{WORK}/{self.id}-{name}"

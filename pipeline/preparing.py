@@ -17,6 +17,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.options import differences
 from tokenloom.pipeline import changes, generators
 from tokenloom.pipeline.augment import Augmentation
+from tokenloom.pipeline.cleaning import Cleaning
 from tokenloom.pipeline.dataset import Commit, Dataset, housekeeping, is_dataset
 from tokenloom.pipeline.dataset.storage import WORK, Storage
 from tokenloom.pipeline.formats.fields import Fields
@@ -99,6 +100,7 @@ def _describe(
 ) -> tuple[Job, Tokenizer | None]:
     """The job, but for its inputs. Refuses one that does not fit the dataset."""
     augmentation = Augmentation.from_settings(settings)
+    cleaning = Cleaning.from_settings(settings, storage)
     tokenizer = None if settings.vocabulary_to_learn else Tokenizer.load(settings.tokenizer)
     # Names without folders, so that a project can move, and no object of the user's.
     named = settings.tokenizer if isinstance(settings.tokenizer, str) else "object"
@@ -106,6 +108,8 @@ def _describe(
         settings,
         tokenizer=os.path.basename(os.path.abspath(named)) if os.path.exists(named) else named,
         val=tuple(_short_name(item) for item in settings.val),
+        filter=tuple(map(str, cleaning.filters)),
+        exclude=(str(cleaning.exclusion),) if cleaning.exclusion else (),
         augment=augmentation.descriptions,
     )
     recorded = plain.result_values()
@@ -118,11 +122,13 @@ def _describe(
         storage=storage,
         settings=plain,
         recorded=recorded,
+        cleaning=cleaning,
         augmentation=augmentation,
         tokenizer=None,
         number=head.version + 1 if head else 1,
         manifest=head.manifest if head else None,
         shards=head.shards() if head else [],
+        bands=[run for commit in head.commits for run in commit.bands] if head else [],
     )
     return job, tokenizer
 

@@ -69,7 +69,36 @@ class PrepareSettings(ReadSettings):
     val: tuple[str, ...] = option(
         (), "an input that is all for validation", metavar="INPUT", path=True, objects=True
     )
-    dedup: str = option("exact", "which repeated documents to drop", choices=("exact", "off"))
+    normalize: str | None = option(
+        None, "Unicode normalisation", choices=("NFC", "NFKC", "NFD", "NFKD")
+    )
+    mask: tuple[str, ...] = option(
+        (), "replace such addresses with <EMAIL> or <IP>", choices=("email", "ip")
+    )
+    min_chars: int | None = option(None, "drop documents with fewer characters", minimum=1)
+    max_chars: int | None = option(None, "drop documents with more characters", minimum=1)
+    max_repetition: float | None = option(
+        None, "drop documents of which more than this share is repetition", minimum=0, maximum=1
+    )
+    filter: tuple[str, ...] = option(
+        (),
+        "your function f(text) -> bool, which says whether to keep a document",
+        metavar="FILE.py:NAME",
+        path=True,
+        objects=True,
+    )
+    exclude: tuple[str, ...] = option(
+        (),
+        "drop documents that share a run of 13 words with this evaluation set",
+        metavar="INPUT",
+        path=True,
+        objects=True,
+    )
+    dedup: str = option(
+        "exact",
+        "drop equal documents, or nearly equal ones too, or none",
+        choices=("exact", "near", "off"),
+    )
     augment: tuple[str, ...] = option(
         (),
         "NAME[:KEY=VALUE,...] or FILE.py:NAME; each copy passes through all, in order",
@@ -105,6 +134,8 @@ class PrepareSettings(ReadSettings):
         super().__post_init__()
         if self.copies and not self.augment:
             raise TokenloomError("--copies needs an --augment, such as --augment typo.")
+        if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
+            raise TokenloomError("--min-chars is above --max-chars, so nothing would be kept.")
         if self.copies is None:
             object.__setattr__(self, "copies", 1 if self.augment else 0)
         _ = self.vocabulary_to_learn

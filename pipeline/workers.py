@@ -38,7 +38,7 @@ class Workers:
     def __init__(self, job: Job, tasks: Sequence[Task]) -> None:
         self._job, self._pool = job, None
         self._failure: BaseException | None = None
-        self._closed, self._began = False, time.monotonic()
+        self._began = time.monotonic()
         size = sum(task.size for task in tasks)
         small = size * (1 + (job.settings.copies or 0)) < _SMALL_JOB
         if job.settings.workers == 1 or (job.settings.workers is None and small):
@@ -58,25 +58,26 @@ class Workers:
         _running[self._job.storage.root] = self
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
-        self._closed = True
+    def __exit__(self, *_: object) -> None:
         del _running[self._job.storage.root]
         if self._pool is not None:
             self._pool.shutdown(kill_workers=True)
-        if isinstance(error, Exception) and self._failure is not None:
-            raise self._failure from self._failure.__cause__  # as it was before Beam wrapped it
+        if self._failure is not None:
+            raise self._failure
 
     def run(self, stage: Callable[[Job, Any], Iterable[Any]], elements: Sequence[Any]) -> list[Any]:
+        """A failed stage gives nothing, so the graph ends without a commit. The error is raised on
+        leaving the `with` block: Beam would print it with a traceback and change its message."""
         try:
-            return self._run(stage, elements)
+            return [] if self._failure else self._run(stage, elements)
         except BrokenProcessPool:
             self._failure = WorkerDied(
                 "a worker process died: it was killed, ran out of memory or crashed in your code.\n"
                 "The same command goes on from here; fewer --workers need less memory."
             )
-        except Exception as error:
+        except BaseException as error:
             self._failure = error
-        raise RuntimeError("a stage failed")
+        return []
 
     def _run(
         self, stage: Callable[[Job, Any], Iterable[Any]], elements: Sequence[Any]
@@ -84,7 +85,6 @@ class Workers:
         if stage is read:
             label, unit, sizes = "Reading", "bytes", [task.size for task in elements]
         elif stage is write:
-            elements = [(key, list(values)) for key, values in elements]
             label, unit, sizes = "Packing", "buckets", [int(key != TALLIES) for key, _ in elements]
         else:
             label, unit, sizes = "", "", [0] * len(elements)
@@ -93,8 +93,6 @@ class Workers:
         with Progress(label, sum(sizes), unit, since=began) as progress:
             if self._pool is None or (len(elements) == 1 and stage is not read):
                 for element, size in zip(elements, sizes, strict=True):
-                    if self._closed:  # Ctrl-C does not reach Beam's threads
-                        raise InterruptedError
                     outputs += stage(self._job, element)
                     progress.advance(size)
                 return outputs

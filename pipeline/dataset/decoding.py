@@ -43,6 +43,8 @@ def verify(dataset: "Dataset") -> None:
             _examples(dataset, shard)
             if len(index.read(dataset.storage, shard.index)) != shard.documents:
                 raise dataset.damage(shard.index, "does not match its shard")
+        for run in commit.bands:
+            index.read(dataset.storage, run.path)
         for name in commit.rejects:
             if not dataset.storage.exists(name):
                 raise dataset.damage(name, "is missing")

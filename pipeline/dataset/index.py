@@ -28,6 +28,9 @@ BLOCKS = pa.schema(
     [("shard", pa.string()), ("offset", pa.int64()), ("size", pa.int64()), ("rows", pa.int32())]
 )
 
+# With --dedup near: sorted MinHash band keys, and the first document that had each.
+BANDS = pa.schema([("key", pa.uint64()), ("source", pa.string()), ("line", pa.int64())])
+
 BlockEntry = tuple[str, int, int, int]
 
 

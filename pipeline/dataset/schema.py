@@ -1,6 +1,6 @@
 """What manifest.json and the commits hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 FORMAT = 1
@@ -45,6 +45,15 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class BandRun:
+    """A sorted file of MinHash band keys, and its first and last key in hexadecimal."""
+
+    path: str
+    lowest_key: str
+    highest_key: str
+
+
+@dataclass(frozen=True)
 class Position:
     """How far an input has been read, and how to tell whether it has changed since."""
 
@@ -66,15 +75,17 @@ class Commit:
     dropped: dict[str, int]  # by reason; read = kept + dropped
     repairs: dict[str, int]  # changes made to the text, by kind
     copies: dict[str, int]  # augmented copies: kept, and dropped by reason
+    bands: list[BandRun] = field(default_factory=list)  # with --dedup near
     format: int = FORMAT
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         shards = [Shard(**shard) for shard in fields["shards"]]
         inputs = {name: Position(**position) for name, position in fields["inputs"].items()}
-        return cls(**{**fields, "shards": shards, "inputs": inputs})
+        bands = [BandRun(**run) for run in fields["bands"]]
+        return cls(**{**fields, "shards": shards, "inputs": inputs, "bands": bands})
 
     @property
     def files(self) -> list[str]:
         of_shards = [name for shard in self.shards for name in (shard.path, shard.index)]
-        return [*of_shards, self.blocks, *self.rejects]
+        return [*of_shards, self.blocks, *self.rejects, *(run.path for run in self.bands)]

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -47,18 +47,24 @@ class Storage:
         with self._staged(name, data) as staged:
             os.replace(staged, self.path(name))
 
-    def create(self, name: str, data: bytes) -> bool:
-        """Write the file unless it exists, and say whether it now holds `data`."""
-        with self._staged(name, data) as staged:
-            try:
-                os.link(staged, self.path(name))
-            except FileExistsError:
-                return self.read(name) == data
-        folder = os.open(os.path.dirname(self.path(name)), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    def create(self, files: dict[str, bytes], first: Callable[[], None] | None = None) -> bool:
+        """Write each file in turn unless it exists, and stop with False at one that differs.
+
+        `first` is called before any appears, but once a full disk can no longer interfere.
+        """
+        with contextlib.ExitStack() as stack:
+            staged = {name: stack.enter_context(self._staged(name, d)) for name, d in files.items()}
+            if first is not None:
+                first()
+            for name, data in files.items():
+                try:
+                    os.link(staged[name], self.path(name))
+                except FileExistsError:
+                    if self.read(name) != data:
+                        return False
+                folder = os.open(os.path.dirname(self.path(name)), os.O_RDONLY)
+                stack.callback(os.close, folder)
+                os.fsync(folder)
         return True
 
     def delete(self, name: str) -> None:
@@ -99,7 +105,7 @@ class Storage:
                     os.fsync(file.fileno())
             yield staged
         except OSError as error:
-            error.filename = self.path(name)
+            error.filename = error.filename or self.path(name)
             raise
         finally:
             Path(staged).unlink(missing_ok=True)

@@ -1,11 +1,16 @@
 """Files to batches of documents. Each format has a module; this one chooses among them."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
 
 import orjson
 
-from tokenloom.pipeline.formats import compression
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.formats import columnar, compression
+from tokenloom.pipeline.formats.delimited import read_delimited
 from tokenloom.pipeline.formats.encoding import UTF8, Layout, layout_of
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.json_array import read_json_array
@@ -21,6 +26,10 @@ SUFFIXES = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 
 
@@ -30,10 +39,14 @@ def format_by_name(path: str) -> str | None:
 
 
 def read(part: Part, settings: ReadSettings, notes: Notes) -> Iterator[Batch]:
-    layout = _layout(part.source, settings)
-    stream, kind = TextStream(part, layout, notes), _text_format(part.source, layout)
+    kind, layout = _probe(part.source, settings)
+    if layout is None:
+        return columnar.read_columnar(part, kind, Fields(settings), notes)
+    stream = TextStream(part, layout, notes)
     if kind == "text":
         return read_text(stream, settings.document)
+    if kind in ("csv", "tsv"):
+        return read_delimited(stream, Fields(settings), "," if kind == "csv" else "\t")
     return (read_jsonl if kind == "jsonl" else read_json_array)(stream, Fields(settings))
 
 
@@ -42,26 +55,49 @@ def split(whole: Part, settings: ReadSettings) -> list[Part]:
     source = whole.source
     if source.size - whole.start <= PART_BYTES:
         return [whole]
-    layout = _layout(source, settings)
-    kind = _text_format(source, layout)
-    if not layout.seekable or not (
-        kind == "jsonl" or (kind, settings.document) == ("text", "line")
-    ):
+    kind, layout = _probe(source, settings)
+    by_line = kind == "jsonl" or (kind, settings.document) == ("text", "line")
+    if kind == "parquet":
+        before = [0, *accumulate(columnar.row_group_sizes(source))][:-1]
+        starts = sorted(
+            {at // PART_BYTES: n for n, at in reversed(list(enumerate(before)))}.values()
+        )
+    elif by_line and layout is not None and layout.seekable:
+        starts = list(range(whole.start, source.size, PART_BYTES))
+    else:
         return [whole]
-    starts = range(whole.start, source.size, PART_BYTES)
     stops = [*starts[1:], None]
     return [Part(source, a, b, whole.lines_before) for a, b in zip(starts, stops, strict=True)]
 
 
+def lines_before(part: Part, settings: ReadSettings) -> int:
+    """Slow: for an error message, which cannot wait for the counts of the earlier parts."""
+    notes = Notes()
+    if part.start:
+        deque(
+            read(Part(part.source, 0, part.start), replace(settings, document="line"), notes),
+            maxlen=0,
+        )
+    return notes.lines
+
+
 def can_continue(source: Source, settings: ReadSettings) -> bool:
     """Whether lines appended to this file can be read without what precedes them."""
-    layout = _layout(source, settings)
-    kind = _text_format(source, layout)
-    return layout.seekable and (kind == "jsonl" or (kind == "text" and settings.document != "file"))
+    kind, layout = _probe(source, settings)
+    by_line = kind == "jsonl" or (kind == "text" and settings.document != "file")
+    return by_line and layout is not None and layout.seekable
 
 
-def _layout(source: Source, settings: ReadSettings) -> Layout:
-    return layout_of(source, UTF8 if source.is_generator else settings.encoding)
+def _probe(source: Source, settings: ReadSettings) -> tuple[str, Layout | None]:
+    """The format, and for one that is text, its layout."""
+    named = format_by_name(source.path)
+    if named in ("parquet", "arrow", None):
+        if kind := compression.compression_of(source) if named else None:
+            raise TokenloomError(f"{source.name} must be unpacked first: it is a {kind} archive.")
+        if kind := columnar.format_by_content(source) or named:
+            return kind, None
+    layout = layout_of(source, UTF8 if source.is_generator else settings.encoding)
+    return _text_format(source, layout), layout
 
 
 def _text_format(source: Source, layout: Layout) -> str:

@@ -62,8 +62,10 @@ class Batch:
     def drop(self, line: int, reason: str, detail: str = "") -> None:
         self.drops.append(Drop(line, reason, detail))
 
-    def drop_where(self, unwanted: Sequence[bool], reason: str) -> None:
-        self.drops += [Drop(line, reason) for line in compress(self.lines, unwanted)]
+    def drop_where(self, unwanted: Sequence[bool | str], reason: str) -> None:
+        """A string in place of True is the drop's detail."""
+        for line, cause in compress(zip(self.lines, unwanted, strict=True), unwanted):
+            self.drop(line, reason, cause if isinstance(cause, str) else "")
         wanted = [not flag for flag in unwanted]
         self.texts = list(compress(self.texts, wanted))
         self.lines = list(compress(self.lines, wanted))

@@ -1,6 +1,7 @@
 """Commit: the one write that makes a job's files part of the dataset."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import orjson
 from xxhash import xxh3_64_hexdigest
@@ -36,14 +37,14 @@ def commit(job: Job, tallies: Iterable[Tally]) -> list[int]:
         dropped=dict(sorted(tally.dropped.items())),
         repairs=dict(sorted(tally.repairs.items())),
         copies=dict(sorted(tally.copies.items())),
+        bands=sorted(tally.bands, key=lambda run: run.path),
     )
     job.storage.write(entry.blocks, blocks)
     files = {commit_name(job.number): _json(entry)}
     for manifest, tokenizer in tally.frozen:
         files = {MANIFEST: _json(manifest), TOKENIZER: job.storage.read(tokenizer), **files}
-        if job.settings.overwrite:
-            retire_commits(job.storage)
-    if not all(job.storage.create(name, data) for name, data in files.items()):
+    make_way = partial(retire_commits, job.storage) if job.settings.overwrite else None
+    if not job.storage.create(files, first=make_way):
         raise Conflict
     return [job.number]
 

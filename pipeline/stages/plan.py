@@ -1,8 +1,8 @@
 """Plan: the one step that sees every task's counts, and decides all that depends on the whole."""
 
-import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset import Manifest
@@ -28,6 +28,7 @@ _DOUBTFUL_REPAIRS = {
 @dataclass(frozen=True)
 class Plan:
     buckets: int
+    band_buckets: int
     threshold: int  # a document whose key is below it is for validation
     tokenizer: str  # its file
     token_dtype: str
@@ -39,59 +40,60 @@ class Placed:
 
     plan: Plan
     spill: Spill
-    has_drops: bool  # rather than documents
+    holds: Literal["documents", "bands", "matches", "drops"]
 
 
 def plan(job: Job, results: Iterable[TaskRead]) -> list[Placed | Tally]:
     tasks = sorted(results, key=lambda task: task.number)
     tally = Tally.merged(task.tally for task in tasks)
-    documents: list[Spill] = []
-    drops: list[Spill] = []
-    faults: list[str] = []
-    lines_read: dict[str, int] = {}
-    count = 0
-    for task in tasks:
-        first = task.parts[0]
-        before = lines_read.get(first.source.name, first.lines_before) * (len(task.parts) == 1)
-        for source, lines_before, lines, digest in task.parts:
-            lines = lines_read[source.name] = lines_read.get(source.name, lines_before) + lines
-            if digest is not None:
-                stamp = (
-                    (0, lines, 0)
-                    if source.is_generator
-                    else (source.size, lines, source.modified_ns)
-                )
-                tally.inputs.append((source.name, Position(*stamp, digest)))
-        place = {"lines_before": before, "documents_before": count}
-        documents += [dataclasses.replace(spill, **place) for spill in task.spills]  # type: ignore[arg-type]
-        drops += [dataclasses.replace(spill, lines_before=before) for spill in task.drops]
-        faults += [f"{name}, line {before + line}: {cause}" for name, line, cause in task.faults]
-        count += task.documents
-    _judge(job, tasks, tally, faults)
+    tally.inputs = _place(tasks)
+    _judge(job, tasks, tally)
 
+    documents = [spill for task in tasks for spill in task.spills]
     text_bytes = sum(task.text_bytes for task in tasks)
     manifest, tokenizer = job.manifest, job.tokenizer
     if manifest is None or tokenizer is None:
         threshold = _threshold(job, tasks, text_bytes)
-        tokenizer = tokenizer or once(
-            job,
-            "tokenizer",
-            lambda: share_tokenizer(
+
+        def learn() -> str:
+            return share_tokenizer(
                 job.storage, learn_tokenizer(job, documents, threshold, text_bytes)
-            ),
-            lambda name: [name],
-        )
+            )
+
+        tokenizer = tokenizer or once(job, "tokenizer", learn, lambda name: [name])
         manifest = _manifest(job, tokenizer, threshold)
         tally.frozen.append((manifest, tokenizer))
-    weight = (text_bytes + DOCUMENT_WEIGHT * count) * (1 + (job.settings.copies or 0))
+    count = sum(task.documents for task in tasks)
     decided = Plan(
-        _buckets(weight), int(manifest.val_threshold, 16), tokenizer, manifest.token_dtype
+        buckets=_buckets((text_bytes + DOCUMENT_WEIGHT * count) * (1 + (job.settings.copies or 0))),
+        band_buckets=_buckets(4 * DOCUMENT_WEIGHT * count),
+        threshold=int(manifest.val_threshold, 16),
+        tokenizer=tokenizer,
+        token_dtype=manifest.token_dtype,
     )
     return [
         tally,
-        *(Placed(decided, spill, has_drops=False) for spill in documents),
-        *(Placed(decided, spill, has_drops=True) for spill in drops),
+        *(Placed(decided, spill, "documents") for spill in documents),
+        *(Placed(decided, spill, "bands") for task in tasks for spill in task.bands),
+        *(Placed(decided, spill, "drops") for task in tasks for spill in task.drops),
     ]
+
+
+def _place(tasks: list[TaskRead]) -> list[tuple[str, Position]]:
+    """Tell each task what came before it, and return how far each input has now been read."""
+    positions, documents = [], 0
+    lines_read: dict[str, int] = {}
+    for at, task in enumerate(tasks):
+        first = task.parts[0]
+        before = lines_read.get(first.source.name, first.lines_before) * (len(task.parts) == 1)
+        tasks[at] = task.placed(before, documents)
+        documents += task.documents
+        for source, lines_before, lines, digest in task.parts:
+            lines = lines_read[source.name] = lines_read.get(source.name, lines_before) + lines
+            size, modified = (0, 0) if source.is_generator else (source.size, source.modified_ns)
+            if digest is not None:
+                positions.append((source.name, Position(size, lines, modified, digest)))
+    return positions
 
 
 def _buckets(weight: int) -> int:
@@ -127,11 +129,12 @@ def _manifest(job: Job, tokenizer_file: str, threshold: int) -> Manifest:
     )
 
 
-def _judge(job: Job, tasks: list[TaskRead], tally: Tally, faults: list[str]) -> None:
+def _judge(job: Job, tasks: list[TaskRead], tally: Tally) -> None:
     """Refuse input that is too faulty or holds nothing, and say what the user should check."""
     if bad := tally.dropped[MALFORMED] + tally.dropped[TOO_LARGE]:
         share = f"{bad:,} of {tally.read:,} records ({bad / tally.read:.1%})"
-        examples = "\n".join(faults[:SHOWN_FAULTS])
+        faults = [fault for task in tasks for fault in task.faults][:SHOWN_FAULTS]
+        examples = "\n".join(f"{name}, line {line}: {cause}" for name, line, cause in faults)
         if bad / tally.read > job.settings.max_reject_fraction:
             raise TokenloomError(
                 f"{share} cannot be read, so nothing was committed. The first:\n{examples}\n"

@@ -1,7 +1,7 @@
 """Read: parse and hash one task's documents, and spill them in the order of their hashes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ from xxhash import xxh3_128_digest
 from tokenloom.pipeline.changes import digest_of
 from tokenloom.pipeline.formats.source import MALFORMED, TOO_LARGE, Batch, Notes, Source
 from tokenloom.pipeline.job import Job
+from tokenloom.pipeline.minhash import band_keys, band_table
 from tokenloom.pipeline.reading import Task, read_batches
 from tokenloom.pipeline.stages import rejects
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.spill import (
     DOCUMENT_WEIGHT,
+    Keys,
     Spill,
     first_of_equals,
     halves,
@@ -39,6 +41,7 @@ class TaskRead:
     number: int
     parts: list[PartRead] = field(default_factory=list)
     spills: list[Spill] = field(default_factory=list)
+    bands: list[Spill] = field(default_factory=list)  # with --dedup near
     drops: list[Spill] = field(default_factory=list)  # rejects, whose lines are not yet placed
     tally: Tally = field(default_factory=Tally)
     # Of the documents that were not dropped for what they are, so with repeats:
@@ -48,10 +51,24 @@ class TaskRead:
     faults: list[tuple[str, int, str]] = field(default_factory=list)  # the first bad records
     repaired: dict[str, str] = field(default_factory=dict)  # per kind of repair, the first file
 
+    def placed(self, lines: int, documents: int) -> "TaskRead":
+        """With lines and documents counted from the start of the file and of the job."""
+
+        def moved(spills: list[Spill]) -> list[Spill]:
+            return [replace(s, lines_before=lines, documents_before=documents) for s in spills]
+
+        return replace(
+            self,
+            spills=moved(self.spills),
+            bands=moved(self.bands),
+            drops=moved(self.drops),
+            faults=[(name, lines + line, cause) for name, line, cause in self.faults],
+        )
+
 
 def read(job: Job, task: Task) -> list[TaskRead]:
     def files(done: TaskRead) -> list[str]:
-        return [spill.name for spill in (*done.spills, *done.drops)]
+        return [spill.name for spill in (*done.spills, *done.bands, *done.drops)]
 
     return [once(job, f"read-{task.number}", lambda: _read(job, task), files)]
 
@@ -64,10 +81,13 @@ def _read(job: Job, task: Task) -> TaskRead:
         offset = part.lines_before if len(task.parts) > 1 else 0
         for batch in read_batches(part, job.settings, notes):
             result.tally.read += len(batch.texts) + len(batch.drops)
+            job.cleaning.apply(job.settings, batch, part, notes)
             for line, reason, detail in batch.drops:
                 if reason in (MALFORMED, TOO_LARGE) and len(result.faults) < SHOWN_FAULTS:
                     result.faults.append((source.name, offset + line, detail))
             held.add(source, offset, batch)
+            if job.settings.dedup == "near":
+                held.band_keys.append(band_keys(batch.texts))
             if held.weight > SPILL_WEIGHT:
                 held.spill(job, result)
                 held = _Held()
@@ -89,11 +109,13 @@ class _Held:
     sources: list[int] = field(default_factory=list)
     known: dict[Source, int] = field(default_factory=dict)
     rejected: list[rejects.Reject] = field(default_factory=list)
+    band_keys: list[Keys] = field(default_factory=list)
     text_bytes: int = 0
 
     @property
     def weight(self) -> int:
-        return self.text_bytes + DOCUMENT_WEIGHT * (len(self.texts) + len(self.rejected))
+        rows = len(self.texts) * (4 if self.band_keys else 1) + len(self.rejected)
+        return self.text_bytes + DOCUMENT_WEIGHT * rows
 
     def add(self, source: Source, offset: int, batch: Batch) -> None:
         texts = list(map(str.encode, batch.texts))
@@ -102,13 +124,19 @@ class _Held:
         self.lines += [offset + line for line in batch.lines] if offset else batch.lines
         self.ids += batch.ids
         self.sources += [self.known.setdefault(source, len(self.known))] * len(texts)
-        self.rejected += [(source.name, offset + n, *why, "", 0) for n, *why in batch.drops]  # type: ignore[misc]
+        self.rejected += [
+            (source.name, offset + d.line, d.reason, d.detail, "", 0) for d in batch.drops
+        ]
 
     def spill(self, job: Job, result: TaskRead) -> None:
         name = job.scratch(f"{result.number}-{len(result.spills)}-{len(result.drops)}")
         if self.texts:
             table = self._sorted(job, result.documents)
             result.spills.append(write_spill(job.storage, f"{name}.documents", table))
+            if self.band_keys:
+                places = table["order"].to_numpy() - result.documents
+                bands = band_table(table, np.concatenate(self.band_keys)[places])
+                result.bands.append(write_spill(job.storage, f"{name}.bands", bands))
             result.key_bounds += [table["key"][0].as_py(), table["key"][-1].as_py()]
             result.documents += len(self.texts)
             result.text_bytes += self.text_bytes

@@ -1,34 +1,33 @@
 """Scatter: key each slice of a spill by its bucket, and write out what reading dropped."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenloom.pipeline.job import Job
-from tokenloom.pipeline.stages.plan import Placed, Plan
+from tokenloom.pipeline.stages.plan import Placed
 from tokenloom.pipeline.stages.rejects import write_rejects
 from tokenloom.pipeline.stages.spill import Spill, write_spill
 from tokenloom.pipeline.stages.tally import TALLIES, Tally
 
+FIRST_BANDS = TALLIES - 1  # buckets of band keys count down from here
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its multiples spread evenly over all keys
-
-
-class Documents(NamedTuple):
-    plan: Plan
-    spill: Spill
 
 
 def scatter(job: Job, element: Placed | Tally) -> list[tuple[int, Any]]:
     if isinstance(element, Tally):
         return [(TALLIES, element)]
     plan, spill = element.plan, element.spill
-    if element.has_drops:
+    if element.holds == "drops":
         return [(TALLIES, Tally(rejects=_write_drops(job, spill)))]
+    if element.holds == "bands":
+        slices = spill.by_bucket(job.storage, plan.band_buckets)
+        return [(FIRST_BANDS - n, Placed(plan, rows, "bands")) for n, rows in slices]
     if job.settings.dedup == "off":
         spill = _salted(job, spill)
     slices = spill.by_bucket(job.storage, plan.buckets)
-    return [(bucket, Documents(plan, rows)) for bucket, rows in slices]
+    return [(bucket, Placed(plan, rows, "documents")) for bucket, rows in slices]
 
 
 def _write_drops(job: Job, spill: Spill) -> list[str]:

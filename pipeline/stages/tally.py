@@ -7,7 +7,7 @@ from typing import Self
 
 from tokenloom.pipeline.dataset import Manifest, Shard
 from tokenloom.pipeline.dataset.index import BlockEntry
-from tokenloom.pipeline.dataset.schema import Position
+from tokenloom.pipeline.dataset.schema import BandRun, Position
 
 # The key under which tallies pass through a shuffle.
 TALLIES = -1
@@ -23,6 +23,7 @@ class Tally:
     fit: Counter[str] = field(default_factory=Counter)  # how well the tokenizer suits the text
     shards: list[Shard] = field(default_factory=list)
     blocks: list[BlockEntry] = field(default_factory=list)
+    bands: list[BandRun] = field(default_factory=list)
     rejects: list[str] = field(default_factory=list)
     inputs: list[tuple[str, Position]] = field(default_factory=list)
     frozen: list[tuple[Manifest, str]] = field(default_factory=list)  # with the tokenizer's file

@@ -14,7 +14,8 @@ from tokenloom.pipeline.dataset.records import encode_shard
 from tokenloom.pipeline.job import Job, shared_tokenizer
 from tokenloom.pipeline.stages import fit
 from tokenloom.pipeline.stages.dedup import deduplicate
-from tokenloom.pipeline.stages.plan import Plan
+from tokenloom.pipeline.stages.match import drop_matched
+from tokenloom.pipeline.stages.plan import Placed, Plan
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.rejects import write_rejects
 from tokenloom.pipeline.stages.spill import gather, halves
@@ -32,17 +33,22 @@ def write(job: Job, group: tuple[int, Iterable[Any]]) -> list[Tally]:
     return [once(job, f"bucket-{bucket}", lambda: _write_bucket(job, bucket, members), files)]
 
 
-def _write_bucket(job: Job, bucket: int, members: list[Any]) -> Tally:
+def _write_bucket(job: Job, bucket: int, members: list[Placed]) -> Tally:
     plan = members[0].plan
-    table, rejects = deduplicate(job, gather(job.storage, [member.spill for member in members]))
+    documents = [member.spill for member in members if member.holds == "documents"]
+    table, rejects = deduplicate(job, gather(job.storage, documents))
+    if matches := [member.spill for member in members if member.holds == "matches"]:
+        table, near = drop_matched(table, gather(job.storage, matches))
+        rejects += near
     tally = Tally(kept=len(table), dropped=Counter(reject[2] for reject in rejects))
     tally.rejects = write_rejects(job, rejects)
     held_out = halves(table["hash"])[:, 0] < np.uint64(plan.threshold)
     held_out |= table["validation"].to_numpy()
     for split, rows in (("train", ~held_out), ("val", held_out)):
         if rows.any():
-            documents = table if rows.all() else table.filter(rows)
-            _write_shard(job, plan, bucket, split, documents, tally)
+            _write_shard(
+                job, plan, bucket, split, table if rows.all() else table.filter(rows), tally
+            )
     return tally
 
 

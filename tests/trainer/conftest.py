@@ -51,7 +51,7 @@ def commit_shards():
         count = sum(shard.documents for shard in shards)
         entry = Commit(number, shards, f"index/{number}.parquet", [], {}, count, count, {}, {}, {})
         storage.write(entry.blocks, index.encode_blocks(blocks))
-        storage.create(commit_name(number), orjson.dumps(entry))
+        storage.create({commit_name(number): orjson.dumps(entry)})
         return Dataset.open(path)
 
     return commit

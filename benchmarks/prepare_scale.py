@@ -1,0 +1,125 @@
+"""Time and peak memory of `tokenloom prepare` on large and awkward inputs, beside the corpus itself.
+
+The large inputs are ten passes over the corpus, each with its documents made distinct. They are
+written to a temporary folder, which needs about 4 GB.
+"""
+
+import argparse
+import gzip
+import itertools
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import corpus
+import orjson
+from measuring import Cost, machine, measure
+
+from tokenloom.pipeline.dataset import Dataset
+
+MEMORY_TARGET, TIME_TARGET, SMALL_FILES_TARGET = 1.5e9, 11, 30
+
+
+def tenfold(texts: list[str]) -> Iterator[str]:
+    return (f"{number} {text}" for number in range(10) for text in texts)
+
+
+def write_jsonl(path: Path, texts: Iterable[str]) -> None:
+    with gzip.open(path, "wb", 1) if path.suffix == ".gz" else path.open("wb") as file:
+        for text in texts:
+            file.write(orjson.dumps({"text": text}, option=orjson.OPT_APPEND_NEWLINE))
+
+
+def one_file(texts: list[str], folder: Path) -> None:
+    write_jsonl(folder / "all.jsonl", tenfold(texts))
+
+
+def one_gzip_file(texts: list[str], folder: Path) -> None:
+    write_jsonl(folder / "all.jsonl.gz", tenfold(texts))
+
+
+def short_documents(texts: list[str], folder: Path) -> None:
+    pieces = [text[at : at + 180] for text in texts for at in range(0, len(text) - 180, 180)]
+    numbered = zip(range(5_000_000), itertools.cycle(pieces))
+    write_jsonl(folder / "all.jsonl", (f"{number} {piece}" for number, piece in numbered))
+
+
+def one_repeated(texts: list[str], folder: Path) -> None:
+    write_jsonl(folder / "all.jsonl", itertools.repeat(max(texts, key=len)[:1000], 1_000_000))
+
+
+def small_files(texts: list[str], folder: Path) -> None:
+    for number, text in zip(range(20_000), itertools.cycle(texts)):
+        (folder / f"{number}.txt").write_text(f"{number} {text}")
+
+
+def one_long_document(texts: list[str], folder: Path) -> None:
+    write_jsonl(
+        folder / "all.jsonl", ["\n".join(texts).encode()[:50_000_000].decode(errors="ignore")]
+    )
+
+
+CASES: dict[str, Callable[[list[str], Path], None]] = {
+    "1 GB in one file": one_file,
+    "1 GB in one gzip file": one_gzip_file,
+    "5 million one-line documents": short_documents,
+    "one document a million times": one_repeated,
+    "20,000 small files": small_files,
+    "one document of 50 MB": one_long_document,
+}
+
+
+def prepared(text: Path, out: Path, *options: str) -> tuple[Cost, int]:
+    cost = measure([sys.executable, "-m", "tokenloom", "prepare", text, "--out", out, *options])
+    read = Dataset.open(out).summary()["documents_read"]
+    shutil.rmtree(out)
+    return cost, read
+
+
+def verdict(name: str, cost: Cost, base: Cost) -> str:
+    if CASES[name] is one_long_document:
+        return ""
+    if CASES[name] is small_files:
+        return f"{SMALL_FILES_TARGET} s: {'met' if cost.seconds < SMALL_FILES_TARGET else 'MISSED'}"
+    met = cost.seconds <= TIME_TARGET * base.seconds and cost.peak_bytes < MEMORY_TARGET
+    return f"{TIME_TARGET}×, {MEMORY_TARGET / 1e9} GB: {'met' if met else 'MISSED'}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", nargs="?", type=Path, default=corpus.DEFAULT)
+    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    arguments = parser.parse_args()
+    files = corpus.files_of(arguments.corpus)
+    texts = [
+        orjson.loads(line)["text"] for path in files for line in path.read_bytes().splitlines()
+    ]
+    print(f"{machine()}\n\n| input | documents | seconds | × corpus | peak memory | target |")
+    print("|---|--:|--:|--:|--:|---|")
+    with tempfile.TemporaryDirectory() as name:
+        text, out = Path(name) / "text", Path(name) / "out"
+        base, read = min(
+            (prepared(arguments.corpus, out) for _ in "12"), key=lambda r: r[0].seconds
+        )
+
+        def show(name: str, cost: Cost, read: int, target: str = "") -> None:
+            figures = f"{cost.seconds:.1f} | {cost.seconds / base.seconds:.1f}"
+            memory = f"{cost.peak_bytes / 1e9:.2f} GB"
+            print(f"| {name} | {read:,} | {figures} | {memory} | {target} |", flush=True)
+
+        show("the corpus", base, read)
+        if arguments.only in (near := "the corpus, --dedup near"):
+            show(near, *prepared(arguments.corpus, out, "--dedup", "near"))
+        for case, write in CASES.items():
+            if arguments.only in case:
+                text.mkdir()
+                write(texts, text)
+                cost, read = prepared(text, out)
+                show(case, cost, read, verdict(case, cost, base))
+                shutil.rmtree(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""What is done to documents between reading and dedup. Every step is opt-in and counted."""
+
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from tokenloom.pipeline import formats
+from tokenloom.pipeline.cleaning.exclusion import Exclusion
+from tokenloom.pipeline.cleaning.masking import MASKS
+from tokenloom.pipeline.cleaning.repetition import repetition_of
+from tokenloom.pipeline.dataset.storage import Storage
+from tokenloom.pipeline.formats.source import Batch, Notes, Part
+from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.usercode import UserCode, blame, find_code
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    filters: tuple[UserCode, ...]
+    exclusion: Exclusion | None
+
+    @classmethod
+    def from_settings(cls, settings: PrepareSettings, storage: Storage) -> Self:
+        exclusion = Exclusion.build(settings, storage) if settings.exclude else None
+        return cls(tuple(map(find_code, settings.filter)), exclusion)
+
+    def apply(self, settings: PrepareSettings, batch: Batch, part: Part, notes: Notes) -> None:
+        if self.exclusion and not part.source.validation:
+            batch.drop_where(self.exclusion.overlaps(batch.texts), "excluded")
+        if form := settings.normalize:
+            changed = _rewrite(batch, lambda text: unicodedata.normalize(form, text))  # type: ignore[arg-type]
+            notes.repairs["normalized"] += changed
+        for kind, mask in MASKS.items():
+            if kind in settings.mask:
+                notes.repairs[f"masked_{kind}"] += _rewrite(batch, mask)
+        if settings.min_chars:
+            batch.drop_where([len(text) < settings.min_chars for text in batch.texts], "too_short")
+        if settings.max_chars:
+            batch.drop_where([len(text) > settings.max_chars for text in batch.texts], "too_long")
+        if settings.max_repetition is not None:
+            shares = repetition_of(batch.texts)
+            batch.drop_where((shares > settings.max_repetition).tolist(), "repetitive")
+        for code in self.filters:
+            keeps, unwanted = code.load(), list[str]()
+            for text, line in zip(batch.texts, batch.lines, strict=True):
+                try:
+                    unwanted.append("" if keeps(text) else code.name)
+                except (Exception, SystemExit) as error:
+                    place = (
+                        f"{part.source.name}, line {formats.lines_before(part, settings) + line}"
+                    )
+                    raise blame(code.name, f"on {place}", error) from error
+            batch.drop_where(unwanted, "filtered")
+
+
+def _rewrite(batch: Batch, change: Callable[[str], str]) -> int:
+    """Returns the number of documents that changed."""
+    before, batch.texts = batch.texts, list(map(change, batch.texts))
+    return sum(map(str.__ne__, before, batch.texts))

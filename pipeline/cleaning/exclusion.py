@@ -1,0 +1,93 @@
+"""`--exclude`: find documents that share a run of words with an evaluation set."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset import index
+from tokenloom.pipeline.dataset.storage import WORK, Storage
+from tokenloom.pipeline.reading import Document, documents
+from tokenloom.pipeline.settings import PrepareSettings, ReadSettings
+from tokenloom.pipeline.words import Hashes, runs_of
+from tokenloom.progress import warn
+
+WORDS = 13
+_SIEVE_SHIFT = np.uint64(64 - 24)
+_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    storage: Storage
+    digest: str  # of the runs
+    count: int
+
+    @classmethod
+    def build(cls, settings: PrepareSettings, storage: Storage) -> Self:
+        held = [document for item in settings.exclude for document in _read(item, settings)]
+        found = [
+            runs_of([document.text for document in held[at : at + _AT_ONCE]], WORDS)
+            for at in range(0, len(held), _AT_ONCE)
+        ]
+        if not any(len(runs.hashes) for runs in found):
+            raise TokenloomError(
+                f"--exclude would drop nothing: none of its documents has {WORDS} words."
+            )
+        owners = np.concatenate([r.owners + n * _AT_ONCE for n, r in enumerate(found)])
+        if short := len(held) - len(np.unique(owners)):
+            warn(f"{short:,} documents of --exclude have under {WORDS} words, and exclude nothing.")
+        hashes, firsts = np.unique(np.concatenate([r.hashes for r in found]), return_index=True)
+        places = pa.array([f"{document.source}, line {document.line}" for document in held])
+        runs = {"key": hashes, "source": pa.DictionaryArray.from_arrays(owners[firsts], places)}
+        exclusion = cls(storage, xxh3_64_hexdigest(hashes.tobytes()), len(hashes))
+        storage.write(exclusion.file, index.encode(pa.table(runs)))
+        return exclusion
+
+    @property
+    def file(self) -> str:
+        return f"{WORK}/exclude-{self.digest}.parquet"
+
+    def overlaps(self, texts: Sequence[str]) -> list[str]:
+        """For each text, what it shares a run with, or ""."""
+        known, sieve, places = _loaded(self)
+        hashes, owners = runs_of(texts, WORDS)
+        maybe = sieve[hashes >> _SIEVE_SHIFT]
+        hashes, owners = hashes[maybe], owners[maybe]
+        at = np.minimum(np.searchsorted(known, hashes), len(known) - 1)
+        hits = known[at] == hashes
+        details = [""] * len(texts)
+        owners, firsts = np.unique(owners[hits], return_index=True)
+        for owner, run in zip(owners.tolist(), at[hits][firsts].tolist(), strict=True):
+            details[owner] = f"shares {WORDS} words with {places[run]}"
+        return details
+
+    def __str__(self) -> str:
+        return f"{self.count:,} runs of words (digest {self.digest[:8]})"
+
+
+def _read(item: Any, settings: ReadSettings) -> list[Document]:
+    """With the corpus's field and encoding, or where those do not fit, with the defaults."""
+    try:
+        return list(documents([item], dataclasses.replace(settings, document="file")))
+    except TokenloomError as error:
+        try:
+            return list(documents([item], ReadSettings(document="file")))
+        except TokenloomError:
+            raise error from None
+
+
+@lru_cache(maxsize=1)
+def _loaded(exclusion: Exclusion) -> tuple[Hashes, NDArray[np.bool_], pa.Array]:
+    """The sieve answers most lookups from the hash's first bits, without a search."""
+    table = index.read(exclusion.storage, exclusion.file)
+    known, sieve = table["key"].to_numpy(), np.zeros(1 << 24, bool)
+    sieve[known >> _SIEVE_SHIFT] = True
+    return known, sieve, table["source"]

@@ -1,0 +1,137 @@
+"""Parquet and Arrow, a few rows at a time and only the needed columns. Rows count as lines."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.formats.fields import Fields, matching
+from tokenloom.pipeline.formats.source import (
+    BATCH_BYTES,
+    MALFORMED,
+    MAX_RECORD_BYTES,
+    Batch,
+    Notes,
+    Part,
+    Source,
+)
+
+_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_MOST_ROWS = 1024  # a dictionary's encoded size says little about what its rows decode to
+
+
+def format_by_content(source: Source) -> str | None:
+    with open(source.path, "rb") as file:
+        head = file.read(8)
+    return next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def read_columnar(part: Part, kind: str, fields: Fields, notes: Notes) -> Iterator[Batch]:
+    with _opened(part.source, kind) as file:
+        for table in (_parquet if kind == "parquet" else _arrow)(file, part, fields):
+            step = max(len(table) * BATCH_BYTES // max(table.nbytes, 1), 1)
+            for start in range(0, len(table), min(step, _MOST_ROWS)):
+                rows = table.slice(start, min(step, _MOST_ROWS))
+                yield from _batches(rows, fields, notes.lines + 1)
+                notes.lines += len(rows)
+
+
+def row_group_sizes(source: Source) -> list[int]:
+    with _opened(source, "parquet") as file:
+        metadata = pq.read_metadata(file)
+    return [metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)]
+
+
+@contextlib.contextmanager
+def _opened(source: Source, kind: str) -> Iterator[pa.NativeFile]:
+    with open(source.path, "rb") as file:
+        try:
+            yield pa.PythonFile(file, "r")
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise TokenloomError(
+                f"{source.name} is cut short, damaged or no {kind.title()} file: {error}"
+            ) from None
+
+
+def _parquet(file: pa.NativeFile, part: Part, fields: Fields) -> Iterator[pa.RecordBatch]:
+    parquet = pq.ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+    columns = _columns(parquet.schema_arrow, fields, part.source.name)
+    for group in range(parquet.num_row_groups)[part.start : part.stop]:
+        about = parquet.metadata.row_group(group)
+        rows = min(about.num_rows * BATCH_BYTES // max(about.total_byte_size, 1) + 1, _MOST_ROWS)
+        yield from parquet.iter_batches(rows, [group], list(map(".".join, columns)), False)
+
+
+def _arrow(file: pa.NativeFile, part: Part, fields: Fields) -> Iterator[pa.RecordBatch]:
+    def reader(**options: Any) -> Any:
+        file.seek(0)
+        opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
+        return opener(file, options=pa.ipc.IpcReadOptions(use_threads=False, **options))
+
+    is_file = file.read(6) == b"ARROW1"
+    if not is_file:  # pyarrow takes a stream that is cut between batches for a whole one
+        file.seek(max(file.size() - len(_END_OF_STREAM), 0))
+        if file.read() != _END_OF_STREAM:
+            raise OSError("its end-of-stream marker is missing")
+    schema = reader().schema
+    tops = {path[0] for path in _columns(schema, fields, part.source.name)}
+    batches = reader(included_fields=sorted(map(schema.get_field_index, tops)))
+    for batch in map(batches.get_batch, range(batches.num_record_batches)) if is_file else batches:
+        batch.validate()
+        yield batch
+
+
+def _columns(schema: pa.Schema, fields: Fields, file: str) -> list[tuple[str, ...]]:
+    """The path of each wanted field, as far as it runs through structs."""
+
+    def path_of(name: str, members: Any) -> tuple[str, ...] | None:
+        types = {member.name: member.type for member in members}
+        first, _, rest = name.partition(".")
+        if key := matching(name, types):
+            return (key,)
+        if not (key := matching(first, types)):
+            return None
+        if not pa.types.is_struct(types[key]):
+            return (key,) if pa.types.is_nested(types[key]) else None
+        inner = path_of(rest, types[key])
+        return inner and (key, *inner)
+
+    paths = {name: path_of(name, schema) for name in fields.all}
+    for name, path in paths.items():
+        if path is None:
+            known = (leaf.name for member in schema for leaf in member.flatten())
+            raise fields.refusal(file, name, known, "column")
+    return list(dict.fromkeys(filter(None, paths.values())))
+
+
+def _batches(rows: pa.RecordBatch, fields: Fields, first_line: int) -> Iterator[Batch]:
+    batch = Batch()
+    columns, too_large = None, rows.nbytes > MAX_RECORD_BYTES
+    if not too_large:
+        with contextlib.suppress(UnicodeDecodeError):
+            columns = [list(map(_decoded, column.to_pylist())) for column in rows.columns]
+    if columns is not None:
+        for line, values in enumerate(zip(*columns, strict=True), first_line):
+            if fields.plain and type(values[0]) is str:
+                batch.add(values[0], line)
+            else:
+                fields.add(batch, dict(zip(rows.schema.names, values, strict=True)), line)
+    elif len(rows) > 1:  # find out which row is at fault
+        for at in range(len(rows)):
+            yield from _batches(rows.slice(at, 1), fields, first_line + at)
+    elif too_large:
+        batch.drop_too_large(first_line)
+    else:
+        batch.drop(first_line, MALFORMED, "the text is not valid UTF-8")
+    yield batch
+
+
+def _decoded(value: Any) -> Any:
+    """Older writers store text as plain binary."""
+    return value.decode() if isinstance(value, bytes) else value
