@@ -1,4 +1,4 @@
-"""Time and peak memory of `tokenloom prepare` on large and awkward inputs, beside the corpus itself.
+"""Time and peak memory of `tokenloom prepare` on large and awkward inputs, beside the corpus.
 
 The large inputs are ten passes over the corpus, each with its documents made distinct. They are
 written to a temporary folder, which needs about 4 GB.

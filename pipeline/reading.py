@@ -55,7 +55,7 @@ def make_tasks(wholes: Sequence[Part], settings: ReadSettings) -> list[Task]:
 def read_batches(part: Part, settings: ReadSettings, notes: Notes) -> Iterator[Batch]:
     """The part's documents, none of them blank, and each valid Unicode."""
     for batch in formats.read(part, settings, notes):
-        for strings in (batch.texts, batch.ids):
+        for strings in filter(any, (batch.texts, batch.ids)):
             _replace_surrogates(strings, notes)
         if not all(batch.texts) or any(map(str.isspace, batch.texts)):
             batch.drop_where([not text or text.isspace() for text in batch.texts], EMPTY)

@@ -114,7 +114,8 @@ class Tokenizer:
             warn("gigatoken disagrees with `tokenizers` on this text; using `tokenizers`.")
             self._fast = None
         if self._fast is not None:
-            return list(map(self._fast.encode, texts))
+            # Copied, because each result holds on to a buffer of at least 4 kB.
+            return list(map(np.ndarray.copy, map(self._fast.encode, texts)))
         encoded: list[Ids] = []
         ends = np.cumsum([len(text) for text in texts]) // _REFERENCE_BATCH_BYTES
         cuts = [0, *(np.flatnonzero(np.diff(ends)) + 1), len(texts)]

@@ -68,17 +68,15 @@ def _rows(lines: "_Lines", header: _Header) -> Iterator[tuple[int, list[str] | s
 
     A stray quote costs its own line only: the lines that it swallowed are read again.
     """
-    reader = csv.reader(lines, delimiter=header.delimiter, strict=True)
+    spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=spaced)
     while first := lines.peek(1):
         line, text = lines.begin_row(), first[0]
-        if text is not None and '"' not in text:
+        if text is not None and '"' not in text and not spaced:
             yield line, next(lines).removesuffix("\n").split(header.delimiter)
             continue
-        spaced = (
-            text is not None and f'{header.delimiter} "' in text and " " in header.names[-1][:1]
-        )
         try:
-            yield line, next(_spaced_reader(lines, header) if spaced else reader)
+            yield line, next(reader)
         except _TooLarge:
             lines.keep_first_line()
             yield line, None
@@ -92,10 +90,6 @@ def _rows(lines: "_Lines", header: _Header) -> Iterator[tuple[int, list[str] | s
                 yield line, "a carriage return stands outside quotes"
             else:
                 yield line, 'a quoted cell is not closed, or has a " that is not doubled'
-
-
-def _spaced_reader(lines: "_Lines", header: _Header) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=True)
 
 
 def _find_header(head: list[str | None], fields: Fields, usual: str, file: str) -> _Header | None:

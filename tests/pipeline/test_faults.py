@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import os
@@ -25,6 +26,26 @@ def mark(text, rng):
         time.sleep(0.05)
     return text[:99]
 """
+
+
+@contextlib.contextmanager
+def held(words, folder):
+    """A job that is waiting in SLOW. It heeds Ctrl-C even if the tests run in the background."""
+    (folder / "hold").touch()
+    with subprocess.Popen(
+        [sys.executable, "-m", "tokenloom", *words],
+        cwd=folder,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as job:
+        try:
+            while not (folder / "waiting").exists():
+                assert job.poll() is None
+                time.sleep(0.05)
+            yield job
+        finally:
+            job.kill()
 
 
 @pytest.mark.parametrize("case", ["first", "added", "overwrite"])
@@ -76,12 +97,7 @@ def test_a_killed_job_goes_on_to_the_same_bytes(
     words = ["prepare", "a.jsonl", *options.split()]
     cli(*words, "--out", "undisturbed", "--workers", 1, cwd=tmp_path)
     (tmp_path / "calls").unlink()
-    (tmp_path / "hold").touch()
-    command = [sys.executable, "-m", "tokenloom", *words, "--out", "out", "--workers", "1"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as job:
-        while not (tmp_path / "waiting").exists():
-            assert job.poll() is None
-            time.sleep(0.05)
+    with held([*words, "--out", "out", "--workers", "1"], tmp_path) as job:
         assert (
             "another job is writing" in cli(*words, "--out", "out", ok=False, cwd=tmp_path).stderr
         )
@@ -98,14 +114,9 @@ def test_a_killed_job_goes_on_to_the_same_bytes(
 def test_workers_do_not_outlive_a_killed_job(write_jsonl, prose, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", prose(400, 1700))
     (tmp_path / "slow.py").write_text(SLOW)
-    (tmp_path / "hold").touch()
-    words = "-m tokenloom prepare a.jsonl --out out --tokenizer bytes --workers 2 --augment"
-    with subprocess.Popen([sys.executable, *words.split(), "slow.py:mark"], cwd=tmp_path) as job:
-        while not (tmp_path / "waiting").exists():
-            assert job.poll() is None
-            time.sleep(0.05)
+    words = "prepare a.jsonl --out out --tokenizer bytes --workers 2 --augment slow.py:mark"
+    with held(words.split(), tmp_path) as job:
         children = psutil.Process(job.pid).children(recursive=True)
-        job.kill()
     _, left = psutil.wait_procs(children, timeout=10)
     assert len(children) >= 2
     assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []

@@ -171,7 +171,7 @@ def test_the_users_id_is_in_the_index(prepare, tmp_path):
 def test_loose_tables(read):
     assert read("a.csv", 'text\nHello, world\n"a ""b"""\n') == ["Hello, world", 'a "b"']
     assert read("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\tend\n') == ['"Hi," she said', "end"]
-    assert read("a.csv", 'id, text\n1, "a, b"\n') == ["a, b"]
+    assert read("a.csv", 'id, text\n1, "a, b"\n2, c\n') == ["a, b", "c"]
     assert read("a.csv", f"id,text\n1,{'x' * 300_000}\n") == ["x" * 300_000]
     with pytest.raises(TokenloomError, match="Its columns are id, kind and body"):
         read("a.csv", "id,kind,body\n1,text,hello\n")
