@@ -27,6 +27,7 @@ _PROBE = (
     f"\U0001f469\u200d\U0001f52c {END_OF_TEXT} \x00 "
 ).encode()
 _REFERENCE_BATCH_BYTES = 1 << 20  # `tokenizers` needs about 100 times its input in memory
+_FAST_LIFETIME_BYTES = 128 << 20  # gigatoken remembers every distinct word, so it is renewed
 
 Ids = NDArray[np.uint32]
 
@@ -49,6 +50,7 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise TokenloomError(f"{name} is not a valid tokenizer.json: {error}") from None
         self._reference.encode_special_tokens = True
+        self._encoded_bytes = 0
         specials = {t["content"]: t["id"] for t in spec.get("added_tokens") or () if t["special"]}
         end_name = next((known for known in _END_NAMES if known in specials), None)
         if end_name is None:
@@ -110,6 +112,10 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[bytes]) -> list[Ids]:
         """The ids of many UTF-8 texts, with no end-of-text, by the fastest encoder that agrees."""
+        self._encoded_bytes += sum(map(len, texts))
+        if self._encoded_bytes > _FAST_LIFETIME_BYTES and self._fast is not None:
+            del self._fast
+            self._encoded_bytes = 0
         if self._fast is not None and not self._fast_agrees(texts):
             warn("gigatoken disagrees with `tokenizers` on this text; using `tokenizers`.")
             self._fast = None

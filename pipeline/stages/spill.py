@@ -57,12 +57,17 @@ def write_spill(storage: Storage, name: str, table: pa.Table) -> Spill:
 
 
 def gather(storage: Storage, spills: Sequence[Spill]) -> pa.Table:
-    """The rows of all, with each source's name spelled out."""
-    tables = (spill.table(storage) for spill in spills)
-    return pa.concat_tables(
-        t.set_column(t.column_names.index("source"), "source", t["source"].cast(pa.large_string()))
-        for t in tables
-    )
+    """The rows of all, with each source's name spelled out.
+
+    Each slice is copied, so that one file is mapped at a time: the system maps megabytes around
+    every page that is touched.
+    """
+
+    def copied(table: pa.Table) -> pa.Table:
+        columns = {name: pa.concat_arrays(table[name].chunks) for name in table.column_names}
+        return pa.table(columns | {"source": columns["source"].cast(pa.large_string())})
+
+    return pa.concat_tables([copied(spill.table(storage)) for spill in spills])
 
 
 def key_range(bucket: int, buckets: int) -> tuple[int, int]:
