@@ -60,9 +60,16 @@ class Loop:
             pretrained.load_weights(self._model, start)
 
         def batches(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            place = self._step, run.first_row(self._step)
-            division = {"context": context, "accumulate": settings.accumulate}
-            return training_batches(dataset, plan.batch_size, plan.seed, *place, **division)
+            return training_batches(
+                dataset,
+                plan.batch_size,
+                plan.seed,
+                self._step,
+                run.first_row(self._step),
+                context=context,
+                accumulate=settings.accumulate,
+                token_noise=plan.token_noise,
+            )
 
         self._train = steps.training(iter(strategy.distribute_datasets_from_function(batches)))
         self._validation = None

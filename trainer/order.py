@@ -25,6 +25,7 @@ class _Draw(IntEnum):
     BLOCKS = 0
     ROWS = 1
     ROW_KEYS = 2
+    TOKENS = 3
 
 
 def stream(blocks: Blocks, seed: int, first_row: int = 0) -> tf.data.Dataset:
@@ -47,6 +48,11 @@ def fresh_epoch(blocks: Blocks, seed: int) -> tf.data.Dataset:
 def row_keys(seed: int, step: tf.Tensor, rows: int) -> tf.Tensor:
     """A stateless seed, int32 [rows, 2], for each row of a step's global batch."""
     return _random_bits([rows, 2], seed, _Draw.ROW_KEYS, step, tf.int32)
+
+
+def token_draws(seed: int, step: tf.Tensor, rows: int, length: int) -> tf.Tensor:
+    """Random bits, int64 [rows, length], for each token of a step's global batch."""
+    return _random_bits([rows, length], seed, _Draw.TOKENS, step, tf.int64)
 
 
 def _windows(blocks: Blocks, seed: int, epoch: tf.Tensor, first_row: int) -> tf.data.Dataset:

@@ -23,6 +23,7 @@ class Plan:
     weight_decay: float
     clip_norm: float
     seed: int
+    token_noise: float = 0.0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -52,6 +53,7 @@ def make_plan(settings: TrainSettings, dataset: Dataset, init: Source | None) ->
         weight_decay=settings.weight_decay,
         clip_norm=settings.clip_norm,
         seed=settings.seed,
+        token_noise=settings.token_noise,
     )
 
 

@@ -12,6 +12,7 @@ from tokenloom.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import SPLITS, Dataset, Manifest
 from tokenloom.trainer import order
 from tokenloom.trainer.blocks import Blocks
+from tokenloom.trainer.noise import replace_tokens
 
 Batch = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]
 
@@ -21,24 +22,40 @@ _without_autograph = tf.autograph.experimental.do_not_convert
 
 @_without_autograph
 def load_dataset(
-    path: str | os.PathLike[str], batch_size: int = 8, split: str = "train", seed: int = 0
+    path: str | os.PathLike[str],
+    batch_size: int = 8,
+    split: str = "train",
+    seed: int = 0,
+    token_noise: float = 0.0,
 ) -> tf.data.Dataset:
     """One epoch of a prepared dataset, for `model.fit` or a loop of your own.
 
     Elements are `({input_ids, position_ids, segment_ids}, targets, weights)`, and the targets are
     already aligned with the inputs. Each row comes once; the last batch is filled with rows of
-    weight 0. The training split has a new order every time it is iterated.
+    weight 0. The training split has a new order every time it is iterated, and a new
+    `token_noise` share of its inputs is replaced at random. The validation split gets no noise.
     """
     if split not in SPLITS:
         raise TokenloomError(f"split must be {listed(SPLITS, 'or')}, not {split!r}.")
     if batch_size < 1:
         raise TokenloomError(f"batch_size must be at least 1, not {batch_size!r}.")
+    if not 0 <= token_noise < 1:
+        raise TokenloomError(f"token_noise must be at least 0 and below 1, not {token_noise!r}.")
     dataset = Dataset.open(path)
     dataset.check_sizes()
     if split == "val":
         return validation_batches(dataset, batch_size)
     blocks = _blocks(dataset, split)
-    return _batches(order.fresh_epoch(blocks, seed), blocks.total_rows, batch_size, dataset)
+    batches = _batches(order.fresh_epoch(blocks, seed), blocks.total_rows, batch_size, dataset)
+    if not token_noise:
+        return batches
+
+    def noisy(batch: Batch, number: tf.Tensor) -> Batch:
+        draws = order.token_draws(seed, number, batch_size, dataset.manifest.seq_len)
+        return replace_tokens(batch[0], draws, token_noise, dataset.manifest), *batch[1:]
+
+    numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+    return tf.data.Dataset.zip(batches, numbers).map(noisy).prefetch(tf.data.AUTOTUNE)
 
 
 @_without_autograph
@@ -61,32 +78,42 @@ def training_batches(
     *,
     context: tf.distribute.InputContext | None = None,
     accumulate: int = 1,
+    token_noise: float = 0.0,
 ) -> tf.data.Dataset:
     """`(batch, row_keys)` without end: for every step, an element per replica of this worker.
 
     Step `first_step` takes `batch_size` rows from the stream's row `first_row` on, and each row
-    gets a stateless seed. Only then is the step divided, so neither depends on the replicas.
-    It is filled with padding until every replica has `accumulate` equal parts.
+    gets a stateless seed and its noise. Only then is the step divided, so none of these depends on
+    the replicas. It is filled with padding until every replica has `accumulate` equal parts.
     """
     context = context or tf.distribute.InputContext()
     replicas, workers = context.num_replicas_in_sync, context.num_input_pipelines
     share = -(-batch_size // (replicas * accumulate)) * accumulate
 
     def divided(step: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        wholes = [records, order.row_keys(seed, step, batch_size)]
+        if token_noise:
+            wholes.append(order.token_draws(seed, step, batch_size, dataset.manifest.seq_len))
         shape = [workers, replicas // workers, share]
         return tuple(
             tf.reshape(_filled(whole, replicas * share), [*shape, *whole.shape[1:]])[
                 context.input_pipeline_id
             ]
-            for whole in (records, order.row_keys(seed, step, batch_size))
+            for whole in wholes
         )
+
+    def finished(
+        records: tf.Tensor, keys: tf.Tensor, draws: tf.Tensor | None = None
+    ) -> tuple[Batch, tf.Tensor]:
+        inputs, targets, weights = parse(records, dataset.manifest)
+        if draws is not None:
+            inputs = replace_tokens(inputs, draws, token_noise, dataset.manifest)
+        return (inputs, targets, weights), keys
 
     rows = order.stream(_blocks(dataset, "train"), seed, first_row)
     steps = rows.batch(batch_size, drop_remainder=True).enumerate(first_step)
     shares = steps.map(divided).unbatch()
-    parsed = shares.map(
-        lambda records, keys: (parse(records, dataset.manifest), keys), tf.data.AUTOTUNE
-    )
+    parsed = shares.map(finished, tf.data.AUTOTUNE)
     # Told that there is no end, tf.distribute keeps the shapes static.
     endless = parsed.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return endless.prefetch(tf.data.AUTOTUNE)

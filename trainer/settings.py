@@ -45,6 +45,12 @@ class TrainSettings(Settings):
     heads: int | None = option(None, "attention heads, in place of the preset's", minimum=1)
     width: int | None = option(None, "embedding size, in place of the preset's", minimum=1)
     dropout: float = option(0.0, "dropout rate", minimum=0, below=1)
+    token_noise: float = option(
+        0.0,
+        "share of input tokens to replace at random, anew in every epoch; for scarce text",
+        minimum=0,
+        below=1,
+    )
     steps: int = option(500, "optimizer steps; a larger number extends a run", minimum=1)
     batch_size: int | None = option(
         None,
@@ -69,7 +75,10 @@ class TrainSettings(Settings):
     )
     clip_norm: float = option(1.0, "largest norm of a step's gradient; 0 for no limit", minimum=0)
     seed: int = option(
-        0, "decides first weights, the order of rows and dropout", minimum=0, maximum=2**31 - 1
+        0,
+        "decides first weights, the order of rows, dropout and token noise",
+        minimum=0,
+        maximum=2**31 - 1,
     )
     strategy: str = option(
         "auto", "how to use the devices", choices=("auto", "mirrored"), affects_result=False
