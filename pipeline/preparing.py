@@ -99,9 +99,10 @@ def _describe(
     storage: Storage, settings: PrepareSettings, head: Dataset | None
 ) -> tuple[Job, Tokenizer | None]:
     """The job, but for its inputs. Refuses one that does not fit the dataset."""
-    augmentation = Augmentation.from_settings(settings)
+    augmentation = Augmentation.from_specs(settings.augment, settings.copies or 0, settings.seed)
     cleaning = Cleaning.from_settings(settings, storage)
     tokenizer = None if settings.vocabulary_to_learn else Tokenizer.load(settings.tokenizer)
+    tokenizer = augmentation.fitted(tokenizer) if tokenizer else None
     # Names without folders, so that a project can move, and no object of the user's.
     named = settings.tokenizer if isinstance(settings.tokenizer, str) else "object"
     plain = dataclasses.replace(

@@ -17,6 +17,7 @@ from tokenloom.hub import hub_file
 from tokenloom.progress import warn
 
 END_OF_TEXT = "<|endoftext|>"
+FIM_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 # The fast encoder is compared with the reference on this much of every batch, and on _PROBE.
@@ -103,12 +104,47 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return max(self.vocabulary.values()) + 1
 
+    @cached_property
+    def fim_ids(self) -> tuple[int, ...]:
+        """Those of FIM_TOKENS, or none."""
+        ids = [self._reference.token_to_id(token) for token in FIM_TOKENS]
+        return () if None in ids else tuple(cast(list[int], ids))
+
+    def with_fim_tokens(self) -> Self:
+        """With new ids for them, after all others."""
+        if self.fim_ids:
+            return self
+        grown = tokenizers.Tokenizer.from_buffer(self.json)
+        grown.add_special_tokens(list(FIM_TOKENS))
+        return type(self)(grown.to_str())
+
+    @cached_property
+    def merged_from(self) -> NDArray[np.int64]:
+        """[vocab_size, 2]: the two tokens that BPE joins into each, or -1."""
+        halves, model = np.full((self.vocab_size, 2), -1), orjson.loads(self.json)["model"]
+        if not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
+            ids = self.vocabulary
+            pairs = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
+            for left, right in reversed(pairs):
+                halves[ids[left + right]] = ids[left], ids[right]
+        return halves
+
     def encode(self, text: str) -> list[int]:
         """One text's ids, with no end-of-text."""
         return list(self._reference.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int] | NDArray[np.integer]) -> str:
         return str(self._reference.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+    def spell(self, ids: Ids) -> list[str]:
+        """Each token's text, to show to a person. Those that share a character come as one."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return list(filter(None, (stream.step(self._reference, id) for id in ids.tolist())))
+
+    def encode_quickly(self, text: str) -> Ids:
+        """For parts of texts that `encode_batch` has seen, and so has checked the fast path on."""
+        ids = self.encode(text) if self._fast is None else self._fast.encode(text.encode())
+        return np.array(ids, np.uint32)
 
     def encode_batch(self, texts: Sequence[bytes]) -> list[Ids]:
         """The ids of many UTF-8 texts, with no end-of-text, by the fastest encoder that agrees."""

@@ -13,4 +13,7 @@ class GenerateSettings(Settings):
     top_p: float = option(
         1.0, "draw among the likeliest tokens that hold this probability", minimum=0, maximum=1
     )
+    suffix: str | None = option(
+        None, "write what lies between the prompt and this; needs --augment fim", metavar="TEXT"
+    )
     seed: int | None = option(None, "makes the text repeatable; by default it varies", minimum=0)

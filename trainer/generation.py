@@ -1,6 +1,7 @@
 """From a prompt to text, a token at a time. TensorFlow is imported only once a model is found."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.tokenizer import Tokenizer
 from tokenloom.trainer import pretrained
 from tokenloom.trainer.generate_settings import GenerateSettings
 from tokenloom.trainer.quiet import import_tensorflow
@@ -20,7 +22,7 @@ def generate_text(model_name: str, prompt: str, settings: GenerateSettings) -> s
     """The prompt and its continuation by a run, an export or a model on the hub."""
     _check_text(prompt)
     source = pretrained.locate(model_name)
-    source.require_tokenizer()
+    _check_fills_in(source.require_tokenizer(), settings)
     import_tensorflow()
 
     from tokenloom.trainer.model import GPT2
@@ -37,12 +39,41 @@ def generate(model: "GPT2", prompt: str, settings: GenerateSettings) -> str:
             "this model has no tokenizer, so it cannot read or write text.\n"
             "Pass token ids, or set model.tokenizer to a name, a path or a tokenizer."
         )
+    if settings.suffix is not None:
+        return _fill_in(model, tokenizer, prompt, settings.suffix, settings)
     given = tokenizer.encode(prompt)
     whole = generate_ids(model, [tokenizer.end_of_text_id, *given], settings)[1:]
     # Decoded together, because a token's text can depend on the one before. The prompt is kept as
     # it was typed, even if the tokenizer normalises it.
     text, start = tokenizer.decode(whole), tokenizer.decode(given)
     return prompt + text[len(start) :] if text.startswith(start) else text
+
+
+def _fill_in(
+    model: "GPT2", tokenizer: Tokenizer, prefix: str, suffix: str, settings: GenerateSettings
+) -> str:
+    """Where both sides do not fit beside the middle, the model sees their nearer ends."""
+    _check_text(suffix)
+    _check_fills_in(tokenizer, settings)
+    context = model.config.n_positions
+    room = max(context - 4 - min(settings.max_new_tokens, context // 2), 0)
+    before, after = tokenizer.encode(prefix), tokenizer.encode(suffix)
+    after = after[: max(room // 2, room - len(before))]
+    before = before[max(len(before) + len(after) - room, 0) :]
+    to_prefix, to_suffix, to_middle = tokenizer.fim_ids
+    given = [tokenizer.end_of_text_id, to_prefix, *before, to_suffix, *after, to_middle]
+    # Past the context, the suffix would be lost from view.
+    count = min(settings.max_new_tokens, max(context - len(given), 0))
+    whole = generate_ids(model, given, replace(settings, suffix=None, max_new_tokens=count))
+    return prefix + tokenizer.decode(whole[len(given) :]) + suffix
+
+
+def _check_fills_in(tokenizer: Tokenizer, settings: GenerateSettings) -> None:
+    if settings.suffix is not None and not tokenizer.fim_ids:
+        raise TokenloomError(
+            "this model was not trained to fill in the middle, so it cannot use --suffix.\n"
+            "Train or fine-tune it on a dataset prepared with --augment fim."
+        )
 
 
 def generate_ids(
@@ -55,6 +86,8 @@ def generate_ids(
             "a prompt is a text, or a flat list of at least one token id.\n"
             "For several prompts, call generate once for each."
         )
+    if settings.suffix is not None:
+        raise TokenloomError("with a suffix, the prompt must be a text, not token ids.")
     model.config.check_ids(given)
     tokenizer, context = model.tokenizer, model.config.n_positions
     known = tokenizer.vocab_size if tokenizer else model.config.vocab_size
@@ -71,6 +104,9 @@ def generate_ids(
             logits = decoder.start(ids[-max(context // 2, 1) :])
         else:
             logits = decoder.advance(ids[-1])
+        if tokenizer and tokenizer.fim_ids:  # they frame a task, and are no text
+            logits = logits.copy()
+            logits[list(tokenizer.fim_ids)] = -np.inf
         token = sample(logits[:known], settings, rng)
         if tokenizer and token == tokenizer.end_of_text_id:
             break

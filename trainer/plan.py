@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.tokenizer import FIM_TOKENS, Tokenizer
 from tokenloom.trainer.config import GPT2Config
 from tokenloom.trainer.pretrained import Source
 from tokenloom.trainer.settings import TrainSettings
@@ -38,7 +39,8 @@ def make_plan(settings: TrainSettings, dataset: Dataset, init: Source | None) ->
         config = GPT2Config(manifest.vocab_size, manifest.seq_len, width, layers, heads)
     else:
         _check_fits_model(dataset, init, str(settings.init))
-        config = init.config
+        grown = max(init.config.vocab_size, manifest.vocab_size)  # by fill-in-the-middle's tokens
+        config = dataclasses.replace(init.config, vocab_size=grown)
     _check_fills_a_batch(dataset, settings)
 
     # Adam's best rate falls about as 1 / width. At GPT-2 small's this gives 5e-4, or 5e-5 to tune.
@@ -69,7 +71,7 @@ def _check_fits_model(dataset: Dataset, init: Source, name: str) -> None:
             f"{init.config.vocab_size:,}.\nPrepare it with the tokenizer of that model."
         )
     # Not by hash: the same tokenizer is saved in slightly different ways by different tools.
-    if theirs is not None and theirs.vocabulary != ours.vocabulary:
+    if theirs is not None and _text_tokens(theirs) != _text_tokens(ours):
         raise TokenloomError(
             f"{dataset.path} was made with another tokenizer than {name}'s, so its ids would mean "
             f"other text to that model.\nPrepare it with --tokenizer {init.name}."
@@ -80,6 +82,10 @@ def _check_fits_model(dataset: Dataset, init: Source, name: str) -> None:
             f"context of {init.config.n_positions:,}.\n"
             f"Prepare it with --seq-len {init.config.n_positions}."
         )
+
+
+def _text_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    return {token: id for token, id in tokenizer.vocabulary.items() if token not in FIM_TOKENS}
 
 
 def _check_fills_a_batch(dataset: Dataset, settings: TrainSettings) -> None:

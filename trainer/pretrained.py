@@ -126,7 +126,8 @@ def check_tokenizer(tokenizer: Tokenizer, config: GPT2Config, name: str = "the t
 def load_weights(model: "GPT2", origin: Name) -> None:
     """Set every weight from a folder, or from what `locate` found, one tensor at a time."""
     source = locate(origin)
-    pending = model.named_weights()
+    pending, vocab_size = model.named_weights(), model.config.vocab_size
+    known = min(source.config.vocab_size, vocab_size)
     for path in source.weight_files().values():
         for name, value in _tensors(path):
             # Older files also hold attention masks and a copy of the tied output layer.
@@ -135,13 +136,16 @@ def load_weights(model: "GPT2", origin: Name) -> None:
             if name not in pending:
                 raise TokenloomError(f"{path} holds {name}, for which the model has no place.")
             weight = pending.pop(name)
-            rows = model.config.vocab_size if name == _EMBEDDING else weight.shape[0]
+            rows = known if name == _EMBEDDING else weight.shape[0]
             if value.shape != (shape := (rows, *weight.shape[1:])):
                 raise TokenloomError(
                     f"{path} holds {name} with the shape {value.shape}; the model needs {shape}."
                 )
             padded = np.zeros(weight.shape, np.float32)
             padded[:rows] = value
+            if name == _EMBEDDING and known < vocab_size:
+                # A new token starts as the average one, which hardly moves the others' odds.
+                padded[known:vocab_size] = value.mean(axis=0)
             weight.assign(padded)
     if pending:
         others = f" and {len(pending) - 1} more weights" if len(pending) > 1 else ""

@@ -1,94 +1,170 @@
-"""From --augment to copies: each passes through every augmenter, in order."""
+"""From --augment to copies: each passes through the text steps in order, then the token steps.
+
+A copy's randomness follows from the seed, its original's text and its number, and nothing else.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128_intdigest
 
-from tokenloom.errors import TokenloomError, did_you_mean
-from tokenloom.pipeline.augment.keyboard import Typo
-from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.augment.base import TextAugmenter
+from tokenloom.pipeline.augment.specs import Own, parse
+from tokenloom.pipeline.augment.tokens import Fim, Piece, Resegment
 from tokenloom.pipeline.tokenizer import Ids, Tokenizer
-from tokenloom.pipeline.usercode import UserCode, blame, find_code, names_code
+from tokenloom.pipeline.usercode import blame
 from tokenloom.progress import warn
 
-Augmenter = Callable[[str, np.random.Generator], str | None]
+_PREVIEW_ROW = 1024
 
 
 @dataclass
 class Copies:
-    owners: list[int] = field(default_factory=list)  # each one's original, by its place
+    """Per piece to pack. A copy is one piece, unless `fim` has cut it into windows."""
+
+    owners: list[int] = field(default_factory=list)  # its original, by place
     variants: list[int] = field(default_factory=list)
     ids: list[Ids] = field(default_factory=list)
     text_bytes: list[int] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)  # kept, and dropped by reason
+    counts: Counter[str] = field(default_factory=Counter)  # copies kept, and dropped by reason
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    steps: tuple[Typo | UserCode, ...]
+    text_steps: tuple[TextAugmenter | Own, ...]
+    token_steps: tuple[Fim | Resegment, ...]
     copies: int
     seed: int
 
     @classmethod
-    def from_settings(cls, settings: PrepareSettings) -> Self:
-        return cls(tuple(map(_step, settings.augment)), settings.copies or 0, settings.seed)
+    def from_specs(cls, specs: Sequence[Any], copies: int, seed: int) -> Self:
+        steps = list(map(parse, specs))
+        fims = [step for step in steps if isinstance(step, Fim)]
+        if len(fims) > 1:
+            raise TokenloomError("--augment fim can be given once.")
+        return cls(
+            tuple(step for step in steps if isinstance(step, TextAugmenter | Own)),
+            (*fims, *(step for step in steps if isinstance(step, Resegment))),
+            copies,
+            seed,
+        )
 
     @property
     def descriptions(self) -> tuple[str, ...]:
         """What the manifest records. It changes with anything that changes the copies."""
-        return tuple(map(str, self.steps))
+        return tuple(map(str, (*self.text_steps, *self.token_steps)))
+
+    @property
+    def needs_fim_tokens(self) -> bool:
+        return any(isinstance(step, Fim) for step in self.token_steps)
+
+    def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer with the tokens that these steps need. Refuses one that cannot serve."""
+        for step in self.token_steps:
+            if isinstance(step, Resegment):
+                step.check(tokenizer)
+        return tokenizer.with_fim_tokens() if self.needs_fim_tokens else tokenizer
+
+    def copy_of(self, text: str, variant: int, place: str) -> str | None:
+        """After the text steps alone. None if one of them discards it."""
+        return self._changed(text, self._rng(text.encode(), variant), lambda: place)
+
+    def show_tokens(self, text: str, variant: int, tokenizer: Tokenizer) -> str:
+        """A copy after all steps, with a bar between tokens if they were resegmented."""
+        tokenizer, rng = self.fitted(tokenizer), self._rng(text.encode(), variant)
+        changed = self._changed(text, rng, lambda: "a document") or ""
+        (ids,) = tokenizer.encode_batch([changed.encode()])
+        pieces = self._as_tokens(changed, ids, tokenizer, _PREVIEW_ROW, rng)
+        if not any(isinstance(step, Resegment) for step in self.token_steps):
+            return tokenizer.end_of_text.join(tokenizer.decode(piece.ids) for piece in pieces)
+        return tokenizer.end_of_text.join("|".join(tokenizer.spell(p.ids)) for p in pieces)
 
     def copies_of(
-        self, documents: pa.Table, texts: Sequence[bytes], ids: Sequence[Ids], tokenizer: Tokenizer
+        self,
+        documents: pa.Table,
+        texts: Sequence[bytes],
+        ids: Sequence[Ids],
+        tokenizer: Tokenizer,
+        row_length: int,
     ) -> Copies:
-        """`texts` and `ids` are those of `documents`, which has `hash`, `source` and `line`."""
-        functions = [step.load() if isinstance(step, UserCode) else step for step in self.steps]
-        result, made = Copies(), []
-        for owner, hash in enumerate(documents["hash"].to_pylist()):
-            original = texts[owner].decode()
-            for variant in range(1, self.copies + 1):
-                rng = np.random.default_rng([self.seed, int.from_bytes(hash), variant])
-                text: str | None = original
-                for step, function in zip(self.steps, functions, strict=True):
-                    try:
-                        text = _checked(function(text, rng)) if text else None
-                    except (Exception, SystemExit) as error:
-                        place = f"{documents['source'][owner]}, line {documents['line'][owner]}"
-                        raise blame(step.name, f"on {place}", error) from error
-                if not text or text == original:
-                    result.counts["unchanged" if text else "discarded"] += 1
+        """`texts` and `ids` are those of `documents`, which has `source` and `line`."""
+
+        def place(owner: int) -> str:
+            return f"{documents['source'][owner]}, line {documents['line'][owner]}"
+
+        result = Copies()
+        for variant in range(1, self.copies + 1):
+            made = []
+            for owner, original in enumerate(texts):
+                rng = self._rng(original, variant)
+                if text := self._changed(original.decode(), rng, partial(place, owner)):
+                    made.append((owner, text.encode(), rng))
+            result.counts["discarded"] += len(texts) - len(made)
+            encoded = tokenizer.encode_batch([copy for _, copy, _ in made])
+            for (owner, copy, rng), plain in zip(made, encoded, strict=True):
+                pieces = [Piece(plain, len(copy))]
+                if self.token_steps:
+                    pieces = self._as_tokens(copy.decode(), plain, tokenizer, row_length, rng)
+                if len(pieces) == 1 and np.array_equal(pieces[0].ids, ids[owner]):
+                    result.counts["unchanged"] += 1
                     continue
-                result.owners.append(owner)
-                result.variants.append(variant)
-                made.append(text.encode())
-        result.ids, result.text_bytes = tokenizer.encode_batch(made), list(map(len, made))
-        result.counts["kept"] = len(made)
+                result.counts["kept"] += 1
+                result.owners += [owner] * len(pieces)
+                result.variants += [variant] * len(pieces)
+                result.ids += [piece.ids for piece in pieces]
+                result.text_bytes += [piece.text_bytes for piece in pieces]
         return result
 
     def judge(self, counts: Counter[str]) -> None:
         if counts["unchanged"] * 2 > counts.total():
             warn(
                 f"{counts['unchanged']:,} of {counts.total():,} copies equalled their original and "
-                "were dropped. Raise the rate, or choose an augmenter that suits the text."
+                "were dropped.\nRaise the rate or p, or choose an augmenter that suits the text: "
+                "--augment noise works in any script."
             )
 
+    def _rng(self, original: bytes, variant: int) -> np.random.Generator:
+        return np.random.default_rng([xxh3_128_intdigest(original), variant, self.seed])
 
-def _checked(text: Any) -> str | None:
+    def _changed(self, text: str, rng: np.random.Generator, place: Callable[[], str]) -> str | None:
+        for step in self.text_steps:
+            if step.p < 1 and rng.random() >= step.p:
+                continue
+            if isinstance(step, Own):
+                function = step.code.load()
+                try:
+                    text = _checked(function(text, rng))
+                except (Exception, SystemExit) as error:
+                    raise blame(step.code.name, f"on {place()}", error) from error
+            else:
+                text = step(text, rng)
+            if not text or text.isspace():
+                return None
+        return text
+
+    def _as_tokens(
+        self, text: str, ids: Ids, tokenizer: Tokenizer, row_length: int, rng: np.random.Generator
+    ) -> list[Piece]:
+        pieces = [Piece(ids, len(text.encode()))]
+        for step in self.token_steps:
+            if rng.random() >= step.p:
+                continue
+            if isinstance(step, Fim):
+                pieces = step(text, tokenizer, row_length, rng) or pieces
+            else:
+                pieces = [p._replace(ids=step(p.ids, tokenizer, rng)) for p in pieces]
+        return pieces
+
+
+def _checked(text: Any) -> str:
     if not isinstance(text, str | None):
         raise TypeError(f"it returned a {type(text).__name__}, not a string or None")
-    if text:
-        text.encode()  # refuses a lone surrogate
+    text = text or ""
+    text.encode()  # refuses a lone surrogate
     return text
-
-
-def _step(spec: Any) -> Typo | UserCode:
-    if not isinstance(spec, str) or names_code(spec):
-        return find_code(spec)
-    name, _, arguments = spec.partition(":")
-    if name != Typo.name:
-        raise TokenloomError(f'there is no augmenter "{name}".{did_you_mean(name, [Typo.name])}')
-    return Typo.from_mapping(dict(a.partition("=")[::2] for a in arguments.split(",") if a))

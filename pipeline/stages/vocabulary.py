@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.stages.spill import Spill
-from tokenloom.pipeline.tokenizer import END_OF_TEXT, Tokenizer
+from tokenloom.pipeline.tokenizer import END_OF_TEXT, FIM_TOKENS, Tokenizer
 from tokenloom.progress import say, size, warn
 
 SAMPLE_BYTES = 32_000_000
@@ -35,13 +35,13 @@ def learn_tokenizer(job: Job, spills: Sequence[Spill], threshold: int, total: in
     )
     learner.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=wanted,
+        vocab_size=wanted - len(FIM_TOKENS) * job.augmentation.needs_fim_tokens,
         special_tokens=[END_OF_TEXT],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     learner.train_from_iterator(_pieces(sample), trainer)
-    tokenizer = Tokenizer(learner.to_str())
+    tokenizer = job.augmentation.fitted(Tokenizer(learner.to_str()))
     if tokenizer.vocab_size < wanted:
         warn(f"the text is enough for {tokenizer.vocab_size:,} tokens only, not {wanted:,}.")
     return tokenizer

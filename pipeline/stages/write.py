@@ -61,7 +61,7 @@ def _write_shard(
     tally.fit += fit.measure(tokenizer, texts, ids)
     owners, variants, sizes = list(range(len(texts))), [0] * len(texts), list(map(len, texts))
     if split == "train" and job.settings.copies:
-        copies = job.augmentation.copies_of(documents, texts, ids, tokenizer)
+        copies = job.augmentation.copies_of(documents, texts, ids, tokenizer, job.settings.seq_len)
         tally.copies += copies.counts
         owners, variants = owners + copies.owners, variants + copies.variants
         ids, sizes = ids + copies.ids, sizes + copies.text_bytes
