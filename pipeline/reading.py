@@ -55,8 +55,9 @@ def make_tasks(wholes: Sequence[Part], settings: ReadSettings) -> list[Task]:
 def read_batches(part: Part, settings: ReadSettings, notes: Notes) -> Iterator[Batch]:
     """The part's documents, none of them blank, and each valid Unicode."""
     for batch in formats.read(part, settings, notes):
-        for strings in filter(any, (batch.texts, batch.ids)):
-            _replace_surrogates(strings, notes)
+        _replace_surrogates(batch.texts, notes)
+        if settings.id_field:
+            _replace_surrogates(batch.ids, notes)
         if not all(batch.texts) or any(map(str.isspace, batch.texts)):
             batch.drop_where([not text or text.isspace() for text in batch.texts], EMPTY)
         yield batch

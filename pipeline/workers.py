@@ -4,6 +4,7 @@ Beam's own worker processes each import Beam, which takes seconds, and talk over
 runs the graph in this process, and hands each stage's elements to a pool that needs no Beam.
 """
 
+import gc
 import os
 import signal
 import threading
@@ -116,6 +117,7 @@ def _begin(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(100_000)  # stages hold long lists, which every collection would walk
     threading.Thread(target=watch, daemon=True).start()
 
 

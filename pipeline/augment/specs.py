@@ -9,7 +9,8 @@ from tokenloom.pipeline.augment.catalog import TEXT_AUGMENTERS
 from tokenloom.pipeline.augment.tokens import Fim, Resegment
 from tokenloom.pipeline.usercode import UserCode, find_code, names_code
 
-BUILT_IN: dict[str, type[BuiltIn]] = {a.name: a for a in (*TEXT_AUGMENTERS, Fim, Resegment)}
+_KINDS: list[type[BuiltIn]] = [*TEXT_AUGMENTERS, Fim, Resegment]
+BUILT_IN = {kind.name: kind for kind in _KINDS}
 
 
 @dataclass(frozen=True)

@@ -32,30 +32,33 @@ def pack(lengths: Integers, row_length: int) -> Integers:
 
     Leaves about 0.02% padding on web-like text, and cuts no piece.
     """
-    order = np.argsort(-lengths, kind="stable")
     placed: list[int] = []
     rooms: list[int] = []  # the distinct amounts of room in open rows, ascending
     rows_with: dict[int, list[int]] = {}
     row_count = 0
-    for length in lengths[order].tolist():
-        at = bisect_left(rooms, length)
-        if at == len(rooms):
-            row, room = row_count, row_length
-            row_count += 1
-        else:
-            room = rooms[at]
-            row = rows_with[room].pop()
-            if not rows_with[room]:
-                del rooms[at], rows_with[room]
-        placed.append(row)
-        if room := room - length:
+    distinct, counts = np.unique(lengths, return_counts=True)
+    for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            at = bisect_left(rooms, length)
+            if at == len(rooms):
+                row, room = row_count, row_length
+                row_count += 1
+            else:
+                room = rooms[at]
+                row = rows_with[room].pop()
+                if not rows_with[room]:
+                    del rooms[at], rows_with[room]
+            # The row stays the best fit for pieces of this length until it is too full for one.
+            taken = min(left, room // length)
+            placed += [row] * taken
+            left, room = left - taken, room - taken * length
             if room in rows_with:
                 rows_with[room].append(row)
-            else:
+            elif room:
                 rows_with[room] = [row]
                 insort(rooms, room)
     rows = np.empty(len(lengths), np.int64)
-    rows[order] = placed
+    rows[np.argsort(-lengths, kind="stable")] = placed
     return rows
 
 

@@ -22,6 +22,7 @@ def read_jsonl(stream: TextStream, fields: Fields) -> Iterator[Batch]:
             yield batch
             continue
         unusual, plain = [], fields.plain
+        texts, lines, ids = batch.texts, batch.lines, batch.ids
         for line, raw in enumerate(chunk.split(b"\n"), number):
             try:
                 record = orjson.loads(raw)
@@ -34,7 +35,9 @@ def read_jsonl(stream: TextStream, fields: Fields) -> Iterator[Batch]:
                     batch.drop(line, MALFORMED, str(error))
                     continue
             if type(record) is dict and type(text := record.get(plain)) is str:
-                batch.add(text, line)
+                texts.append(text)  # `batch.add`, without the cost of a call
+                lines.append(line)
+                ids.append(None)
                 checked = True
             else:
                 fields.add(batch, record, line)
