@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -14,12 +15,12 @@ from tokenloom.pipeline.inputs import Generator
 from tokenloom.pipeline.usercode import blame, blamed, find_code
 
 
-def stage(generator: Generator, path: str) -> Source:
+def stage(generator: Generator, path: str, limit: int | None = None) -> Source:
     """Item N becomes line N. A file that an interrupted job finished is used again."""
     if not os.path.exists(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(partial := f"{path}.partial", "wb") as file:
-            file.writelines(_lines(generator))
+            file.writelines(islice(_lines(generator), limit))
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tokenloom.pipeline import formats, generators
@@ -63,15 +64,17 @@ def read_batches(part: Part, settings: ReadSettings, notes: Notes) -> Iterator[B
         yield batch
 
 
-def documents(inputs: Sequence[Any], settings: ReadSettings) -> Iterator[Document]:
+def documents(
+    inputs: Sequence[Any], settings: ReadSettings, generator_items: int | None = None
+) -> Iterator[Document]:
     """Every document of the inputs in their order, in this process, with no dedup."""
     listing = list_inputs(inputs)
     with tempfile.TemporaryDirectory() as folder:
         staged = (
-            generators.stage(generator, os.path.join(folder, f"{number}.jsonl"))
+            generators.stage(generator, os.path.join(folder, f"{number}.jsonl"), generator_items)
             for number, generator in enumerate(listing.generators)
         )
-        for source in (*listing.files, *staged):
+        for source in chain(listing.files, staged):
             for batch in read_batches(Part(source), settings, Notes()):
                 for line, reason, detail in batch.drops:
                     if reason in (MALFORMED, TOO_LARGE):

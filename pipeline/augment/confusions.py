@@ -113,7 +113,7 @@ class Accents(Editor):
 
 
 def _others(groups: Iterable[str]) -> dict[str, list[str]]:
-    others = defaultdict(list)
+    others: dict[str, list[str]] = defaultdict(list)
     for members in map(str.split, groups):
         for member in members:
             others[member] += [other for other in members if other != member]

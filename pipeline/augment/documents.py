@@ -79,4 +79,5 @@ def _shuffled(
     # One cycle through them all, so that none stays where it was.
     order = rng.permutation(len(spans)).tolist()
     for place, source in sorted(pairwise(order + order[:1])):
-        yield *spans[place], text[slice(*spans[source])]
+        (start, end), (first, last) = spans[place], spans[source]
+        yield start, end, text[first:last]

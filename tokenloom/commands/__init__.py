@@ -4,12 +4,13 @@ Each has `add_arguments(parser)` and `execute(arguments)`, and its docstring is 
 imported for `--help`, so each imports what does its work only when it is executed.
 """
 
-from tokenloom.commands import eval, export, generate, inspect, prepare, run, train
+from tokenloom.commands import eval, export, generate, inspect, prepare, preview, run, train
 from tokenloom.commands.arguments import Parser
 
 COMMANDS = {
     "run": run,
     "prepare": prepare,
+    "preview": preview,
     "inspect": inspect,
     "train": train,
     "eval": eval,

@@ -1,0 +1,33 @@
+import re
+import subprocess
+import sys
+
+import tokenloom
+from tokenloom.diff import marked
+from tokenloom.pipeline.dataset import Dataset
+
+
+def test_it_shows_the_copy_that_prepare_makes(command, tmp_path):
+    (path := tmp_path / "a.txt").write_text("the loom weaves a thread of wool")
+    shown = command("preview", path, "--augment", "typo:rate=0.3", "--seed", 5).out
+    options = {"augment": "typo:rate=0.3", "seed": 5, "val_fraction": 0, "seq_len": 64}
+    tokenloom.prepare(path, out=tmp_path / "out", tokenizer="bytes", **options)
+    (copy,) = (d["text"] for d in Dataset.open(tmp_path / "out").documents() if d["variant"])
+    assert f"  after   {copy}\n" in re.sub(r"\{\+|\+\}", "", shown)
+
+
+def test_an_endless_generator_is_shown_without_beam_or_tensorflow(tmp_path):
+    (tmp_path / "own.py").write_text("def texts():\n    while True:\n        yield 'ab\\x1b'\n")
+    code = (
+        "import sys; from tokenloom.cli import main;"
+        "main(['preview', 'own.py:texts', '--augment', 'case:rate=1', '--count', '2']);"
+        "assert not {'apache_beam', 'tensorflow'} & set(sys.modules)"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, timeout=30)
+    assert shown.count(b"  after   {+AB+}\\x1b\n") == 2
+
+
+def test_a_long_text_is_shortened_around_its_change():
+    filler = "".join(f"word{number} " for number in range(5000))
+    before, after = marked(f"{filler}old {filler}", f"{filler}new {filler}", colour=False)
+    assert "[-old-]" in before and "{+new+}" in after and len(after) < 200
