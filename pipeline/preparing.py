@@ -18,7 +18,8 @@ from tokenloom.options import differences
 from tokenloom.pipeline import changes, generators
 from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.cleaning import Cleaning
-from tokenloom.pipeline.dataset import Commit, Dataset, housekeeping, is_dataset
+from tokenloom.pipeline.dataset import Commit, Dataset, housekeeping
+from tokenloom.pipeline.dataset.schema import MANIFEST
 from tokenloom.pipeline.dataset.storage import WORK, Storage
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Part
@@ -50,7 +51,7 @@ def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepa
     Fields(settings)  # refuses a faulty --template
     listing = list_inputs(inputs, settings.val, out)
     if listing.skipped:
-        say(f"Skipped {listing.describe_skipped()}.")
+        say(f"Skipped {listing.describe_skipped(100)}.")
     storage, is_new = Storage(os.path.abspath(out)), not os.path.exists(out)
     with storage.lock():
         housekeeping.claim(storage)
@@ -73,10 +74,14 @@ def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepa
 def _commit_what_is_new(
     listing: Listing, storage: Storage, settings: PrepareSettings
 ) -> int | None:
-    if not is_dataset(storage.root):
+    if not housekeeping.has_commits(storage):
         housekeeping.retire_commits(storage)  # a killed job may have left a manifest
     while True:
-        keep = is_dataset(storage.root) and not settings.overwrite
+        keep = housekeeping.has_commits(storage) and not settings.overwrite
+        if keep and not storage.exists(MANIFEST):
+            raise TokenloomError(
+                f"{storage.path(MANIFEST)} is missing. Restore it, or use --overwrite."
+            )
         head = Dataset.open(storage.root) if keep else None
         job, tokenizer = _describe(storage, settings, head)
         parts = _unread(listing, job, head)

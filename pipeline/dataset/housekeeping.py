@@ -5,7 +5,7 @@ import os
 import re
 
 from tokenloom.errors import TokenloomError
-from tokenloom.pipeline.dataset.log import Dataset, is_dataset
+from tokenloom.pipeline.dataset.log import Dataset
 from tokenloom.pipeline.dataset.schema import MANIFEST, SPLITS, TOKENIZER, commit_name
 from tokenloom.pipeline.dataset.storage import Storage
 
@@ -30,10 +30,14 @@ def claim(storage: Storage) -> None:
             )
 
 
+def has_commits(storage: Storage) -> bool:
+    """Unlike `is_dataset`, true of a damaged one too."""
+    return bool(_commit_numbers(storage))
+
+
 def retire_commits(storage: Storage) -> None:
     """Newest first, so that whatever a kill leaves is an earlier version, whole."""
-    matches = filter(None, map(_COMMIT.fullmatch, storage.names("commits")))
-    for number in sorted((int(match[1]) for match in matches), reverse=True):
+    for number in sorted(_commit_numbers(storage), reverse=True):
         storage.delete(commit_name(number))
     storage.delete(TOKENIZER)
     storage.delete(MANIFEST)  # last, as it marks the folder as ours
@@ -41,7 +45,7 @@ def retire_commits(storage: Storage) -> None:
 
 def sweep(storage: Storage) -> None:
     """Delete what jobs wrote and no commit names. The caller holds the lock."""
-    commits = Dataset.open(storage.root).commits if is_dataset(storage.root) else []
+    commits = Dataset.open(storage.root).commits if has_commits(storage) else []
     committed = {name for commit in commits for name in commit.files}
     for folder in _FOLDERS:
         names = storage.names(folder)
@@ -52,3 +56,7 @@ def sweep(storage: Storage) -> None:
             with contextlib.suppress(OSError):  # it is not empty
                 os.rmdir(storage.path(folder))
     storage.clear_work()
+
+
+def _commit_numbers(storage: Storage) -> list[int]:
+    return [int(match[1]) for match in map(_COMMIT.fullmatch, storage.names("commits")) if match]

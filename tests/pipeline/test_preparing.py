@@ -200,3 +200,12 @@ def test_a_newer_format_is_refused(prepare, write_jsonl, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     with pytest.raises(TokenloomError, match="Upgrade tokenloom"):
         prepare(source)
+
+
+def test_a_dataset_that_lost_its_manifest_is_left_alone(prepare, write_jsonl, files_of, tmp_path):
+    prepare(source := write_jsonl(tmp_path / "a.jsonl", ["one"]))
+    (tmp_path / "out/manifest.json").unlink()
+    before = files_of(tmp_path / "out")
+    with pytest.raises(TokenloomError, match=r"manifest\.json is missing"):
+        prepare(source)
+    assert files_of(tmp_path / "out") == before
