@@ -149,3 +149,10 @@ def test_a_mistake_is_named_with_its_line(load, text, message):
 def test_a_mistake_in_set_is_named(load, override, message):
     with pytest.raises(TokenloomError, match=message):
         load(PLAIN, override)
+
+
+def test_a_substitution_table_is_relative_to_the_recipe(tmp_path):
+    text = "out: o\nprepare:\n  inputs: [a.txt]\n  augment: ['substitute:table=t.tsv,rate=1']\n"
+    (tmp_path / "recipe.yaml").write_text(text)
+    (spec,) = load_recipe(tmp_path / "recipe.yaml").prepare.augment
+    assert spec == f"substitute:table={tmp_path}/t.tsv,rate=1"

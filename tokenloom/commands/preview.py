@@ -45,6 +45,11 @@ def execute(arguments: Namespace) -> None:
     augmentation, tokenizer = Augmentation.from_specs(settings.augment, 1, settings.seed), None
     if augmentation.token_steps:
         if learned := settings.tokenizer.startswith(TRAINED):
+            if any(step.name == "resegment" for step in augmentation.token_steps):
+                raise TokenloomError(
+                    f"preview does not learn {settings.tokenizer}, which resegment needs.\n"
+                    "Name a prepared dataset's folder as --tokenizer, or gpt2."
+                )
             say(f"preview does not learn {settings.tokenizer}, so these tokens are bytes.")
         tokenizer = Tokenizer.load("bytes" if learned else settings.tokenizer)
     # A few spare items, since a generator may yield blanks.
