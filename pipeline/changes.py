@@ -29,7 +29,7 @@ def unread_files(
 ) -> list[Part]:
     """New files and changed ones whole, and of those that have only grown, the new lines."""
     listed = {source.name for source in files}
-    # A file that has moved, with its folder or by log rotation, is known by its content.
+    # A file that has moved, and left no other under its name, is known by its content.
     absent: dict[int, set[str]] = {}
     for name, gone in known.items():
         if name not in listed:
@@ -48,13 +48,17 @@ def unread_files(
 
 def unread_generators(listing: Listing, known: Positions, out: str) -> list[Generator]:
     """A generator is read once per dataset, and is known by its code and name, not its folder."""
-    read = {name.rpartition("/")[2]: position.digest for name, position in known.items()}
+    read: dict[str, set[str]] = {}
+    for name, position in known.items():
+        if position.size == position.modified_ns == 0:  # not a file
+            read.setdefault(name.rpartition("/")[2], set()).add(position.digest)
     unread = []
     for generator in listing.generators:
-        digest = read.get(generator.source.name.rpartition("/")[2])
-        if digest is None:
+        name = generator.source.name
+        digests = {known[name].digest} if name in known else read.get(name.rpartition("/")[2])
+        if digests is None:
             unread.append(generator)
-        elif digest != generator.source.digest:
+        elif generator.source.digest not in digests:
             raise TokenloomError(
                 f"the code of {generator.source.name} has changed since {out} was made from it.\n"
                 "Use --overwrite to start afresh, or another --out."

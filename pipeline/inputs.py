@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,8 +118,11 @@ def _expand(item: str, out: str, skipped: dict[str, str]) -> Iterator[str]:
 
 
 def _matched(pattern: str, matches: list[str], out: str, skipped: dict[str, str]) -> Iterator[str]:
-    """A pattern that ends in a wildcard picks files as a folder does; `*.py` means those files."""
-    outputs: dict[Path, str | None] = {}
+    """`*` and `**` pick files as a folder does; `*.py` and `part-*` mean those files."""
+    means_all = not os.path.basename(pattern).strip("*.")
+    base = Path(*takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts)).absolute()
+    # What lies above the folder that the user named does not matter, as for the folder itself.
+    outputs: dict[Path, str | None] = dict.fromkeys(base.parents)
     for match in matches:
         for folder in Path(match).absolute().parents:
             if folder not in outputs:
@@ -127,7 +131,7 @@ def _matched(pattern: str, matches: list[str], out: str, skipped: dict[str, str]
                 skipped[printable(str(folder))] = f"a {kind}"
                 break
         else:
-            if os.path.isfile(match) and not pattern.endswith("*"):
+            if os.path.isfile(match) and not means_all:
                 yield match
             else:
                 yield from _entry(match, out, skipped, set())

@@ -152,10 +152,13 @@ def _digest_of_file(path: Path) -> str:
         with contextlib.suppress(SyntaxError, ValueError):  # loading it will say so
             for node in ast.walk(ast.parse(sources[file])):
                 if isinstance(node, ast.Import | ast.ImportFrom):
-                    base = (getattr(node, "module", None) or "").split(".")
+                    base = module.split(".") if (module := getattr(node, "module", "")) else []
+                    level = min(getattr(node, "level", 0), len(file.parents))
+                    folder = file.parents[level - 1] if level else path.parent
                     for name in [base, *([*base, *a.name.split(".")] for a in node.names)]:
-                        stem = path.parent.joinpath(*name)
-                        pending += [Path(f"{stem}.py"), stem / "__init__.py"]
+                        for depth in range(1, len(name) + 1):  # each package on the way runs too
+                            stem = folder.joinpath(*name[:depth])
+                            pending += [Path(f"{stem}.py"), stem / "__init__.py"]
     return xxh3_64_hexdigest(b"\0".join(sources.values()))
 
 
@@ -179,8 +182,10 @@ def _pickle(function: Any) -> bytes:
 
 
 def _described(value: Any, seen: set[int]) -> Any:
-    if value is None or isinstance(value, str | bytes | int | float | complex | Path | re.Pattern):
+    if value is None or isinstance(value, str | bytes | int | float | complex | Path):
         return value
+    if isinstance(value, re.Pattern):  # its repr stops at 200 characters
+        return value.pattern, value.flags
     if isinstance(value, tuple):
         return [_described(item, seen) for item in value]
     if isinstance(value, frozenset):

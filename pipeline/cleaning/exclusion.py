@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset import index
 from tokenloom.pipeline.dataset.storage import WORK, Storage
+from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.reading import Document, documents
 from tokenloom.pipeline.settings import PrepareSettings, ReadSettings
 from tokenloom.pipeline.words import Hashes, runs_of
@@ -76,12 +77,20 @@ class Exclusion:
 def _read(item: Any, settings: ReadSettings) -> list[Document]:
     """With the corpus's field and encoding, or where those do not fit, with the defaults."""
     try:
-        return list(documents([item], dataclasses.replace(settings, document="file")))
+        return list(
+            documents([item], dataclasses.replace(settings, document="file", id_field=None))
+        )
     except TokenloomError as error:
         try:
             return list(documents([item], ReadSettings(document="file")))
         except TokenloomError:
-            raise error from None
+            if not isinstance(error, NoSuchField):
+                raise error from None
+            cause = str(error).rpartition("\n")[0]  # its advice would apply to the corpus as well
+            raise TokenloomError(
+                f'{cause}\n--exclude reads the corpus\'s field, or "text". Rename the field, or '
+                "yield the texts from a generator, FILE.py:NAME."
+            ) from None
 
 
 @lru_cache(maxsize=1)

@@ -12,7 +12,7 @@ _LETTER = rf"[[\p{{L}}\p{{M}}]--[{''.join(UNSPACED.values())}\p{{Hangul}}]]"
 _LOCAL_PART = regex.compile(rf"(?rV1)[{_LETTER}0-9_][{_LETTER}0-9_.%+\-]{{0,63}}")
 _DOMAIN = regex.compile(rf"(?V1)@(?:[{_LETTER}0-9\-]{{1,63}}\.){{1,8}}{_LETTER}{{2,24}}")
 _IP = re.compile(
-    r"(?<![0-9A-Za-z_.])(?:"
+    r"(?<![0-9A-Za-z_])(?<![0-9A-Za-z_]\.)(?:"
     r"(?:[0-9A-Fa-f]{0,4}:){2,7}(?:(?:[0-9]{1,3}\.){3}[0-9]{1,3}|[0-9A-Fa-f]{1,4}|(?<=::))"
     r"|(?:[0-9]{1,3}\.){3}[0-9]{1,3}"
     r")(?![0-9A-Za-z_]|\.[0-9])"
@@ -41,7 +41,8 @@ def _masked_if_address(match: re.Match[str]) -> str:
     try:
         ipaddress.ip_address(found)
     except ValueError:
-        return found
+        before, colon, last = found.rpartition(":")  # as in a log's 10:15:10.0.0.1
+        return before + colon + mask_ip(last) if colon else found
     # `x[1::2]` and `face::add` have the form of an IPv6 address too.
     plausible = "." in found or (_ROUTED.match(found) and any(map(str.isdigit, found)))
     return "<IP>" if plausible else found

@@ -53,6 +53,11 @@ class Dataset:
     def open(cls, path: str | os.PathLike[str], version: int | None = None) -> Self:
         """The dataset as of commit `version`, by default the newest."""
         storage = Storage(os.fspath(path))
+        if os.path.isfile(path):
+            raise TokenloomError(
+                f"{storage.root} is a file, and a dataset is a folder.\n"
+                f"Make one with: tokenloom prepare {storage.root} --out DATASET"
+            )
         if not is_dataset(path):
             cause = "is not a finished dataset" if storage.exists("") else "does not exist"
             raise TokenloomError(

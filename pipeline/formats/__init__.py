@@ -1,6 +1,7 @@
 """Files to batches of documents. Each format has a module; this one chooses among them."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,6 +32,7 @@ SUFFIXES = {
     ".parquet": "parquet",
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
+_JSON_OBJECT = re.compile(r'\s*(?P<array>\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def format_by_name(path: str) -> str | None:
@@ -106,6 +108,14 @@ def _text_format(source: Source, layout: Layout) -> str:
     if named not in ("json", "jsonl", None):
         return str(named)
     first, _, rest = layout.head.replace("\r", "\n").lstrip().partition("\n")
+    # A suffix such as .js or .ipynb says that the file is meant as text.
+    suffix = os.path.splitext(source.path)[1].lower()
+    bare = not suffix[1:].isalpha() or suffix in compression.SUFFIXES
+    if named is None and bare and (start := _JSON_OBJECT.match(layout.head)):
+        if start["array"]:
+            return "json"
+        if not rest:  # a first record longer than the head
+            return "jsonl"
     try:
         record = orjson.loads(first)
     except orjson.JSONDecodeError:

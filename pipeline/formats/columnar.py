@@ -107,6 +107,8 @@ def _columns(schema: pa.Schema, fields: Fields, file: str) -> list[tuple[str, ..
         if path is None:
             known = (leaf.name for member in schema for leaf in member.flatten())
             raise fields.refusal(file, name, known, "column")
+        if schema.names.count(path[0]) > 1:
+            raise TokenloomError(f'{file}: several columns are named "{path[0]}". Keep one.')
     return list(dict.fromkeys(filter(None, paths.values())))
 
 
@@ -115,7 +117,7 @@ def _batches(rows: pa.RecordBatch, fields: Fields, first_line: int) -> Iterator[
     columns, too_large = None, rows.nbytes > MAX_RECORD_BYTES
     if not too_large:
         with contextlib.suppress(UnicodeDecodeError):
-            columns = [list(map(_decoded, column.to_pylist())) for column in rows.columns]
+            columns = list(map(_values, rows.columns))
     if columns is not None:
         for line, values in enumerate(zip(*columns, strict=True), first_line):
             if fields.plain and type(values[0]) is str:
@@ -132,6 +134,29 @@ def _batches(rows: pa.RecordBatch, fields: Fields, first_line: int) -> Iterator[
     yield batch
 
 
+def _values(column: pa.Array) -> list[Any]:
+    if (wanted := _with_times_as_text(column.type)) != column.type:
+        column = column.cast(wanted)
+    return list(map(_decoded, column.to_pylist()))
+
+
+def _with_times_as_text(kind: pa.DataType) -> pa.DataType:
+    """Python's datetime has neither nanoseconds nor all of Arrow's years."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_times_as_text(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return list_of(kind.value_field.with_type(_with_times_as_text(kind.value_type)))
+    return pa.string() if pa.types.is_temporal(kind) and not pa.types.is_interval(kind) else kind
+
+
 def _decoded(value: Any) -> Any:
     """Older writers store text as plain binary."""
-    return value.decode() if isinstance(value, bytes) else value
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):  # it may be an id
+            return value.decode()
+    elif isinstance(value, dict):
+        return {key: _decoded(item) for key, item in value.items()}
+    elif isinstance(value, list):
+        return list(map(_decoded, value))
+    return value

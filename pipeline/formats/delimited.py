@@ -1,5 +1,6 @@
 """CSV and TSV. Every cell is text: "null", "NA" and "007" mean what they say."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -9,7 +10,7 @@ from typing import NamedTuple, Self
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.formats.fields import Fields, matching
-from tokenloom.pipeline.formats.source import BATCH_BYTES, MALFORMED, MAX_RECORD_BYTES, Batch
+from tokenloom.pipeline.formats.source import BATCH_BYTES, MALFORMED, MAX_RECORD_BYTES, Batch, Notes
 from tokenloom.pipeline.formats.stream import TextStream
 
 _DELIMITERS = ",;\t|"
@@ -22,6 +23,7 @@ class _Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
+    last_line: int
 
 
 class _TooLarge(Exception):
@@ -36,12 +38,12 @@ def read_delimited(stream: TextStream, fields: Fields, delimiter: str) -> Iterat
     if header is None:
         return
     stream.notes.repairs["title_lines"] += sum(map(_has_content, lines.peek(header.line - 1)))
-    lines.skip(header.line)
+    lines.skip(header.last_line)
     names = [name.strip() for name in header.names]
     places = {name: names.index(matching(name, names) or "") for name in fields.all}
     needed = max(at for at, name in enumerate(names) if name) + 1
     batch, size = Batch(), 0
-    for line, cells in _rows(lines, header):
+    for line, cells in _rows(lines, header, stream.notes):
         if cells is None:
             batch.drop_too_large(line)
         elif isinstance(cells, str):
@@ -63,7 +65,9 @@ def read_delimited(stream: TextStream, fields: Fields, delimiter: str) -> Iterat
     yield batch
 
 
-def _rows(lines: "_Lines", header: _Header) -> Iterator[tuple[int, list[str] | str | None]]:
+def _rows(
+    lines: "_Lines", header: _Header, notes: Notes
+) -> Iterator[tuple[int, list[str] | str | None]]:
     """Each row's first line, and its cells, or what is wrong with it, or None if it is too large.
 
     A stray quote costs its own line only: the lines that it swallowed are read again.
@@ -76,7 +80,12 @@ def _rows(lines: "_Lines", header: _Header) -> Iterator[tuple[int, list[str] | s
             yield line, next(lines).removesuffix("\n").split(header.delimiter)
             continue
         try:
-            yield line, next(reader)
+            cells = next(reader)
+            if header.delimiter == "\t" and _are_whole_rows(lines.row, len(header.names)):
+                notes.repairs["unjoined_rows"] += 1
+                lines.keep_first_line()
+                cells = (text or "").removesuffix("\n").split("\t")
+            yield line, cells
         except _TooLarge:
             lines.keep_first_line()
             yield line, None
@@ -92,19 +101,38 @@ def _rows(lines: "_Lines", header: _Header) -> Iterator[tuple[int, list[str] | s
                 yield line, 'a quoted cell is not closed, or has a " that is not doubled'
 
 
+def _are_whole_rows(lines: list[str | None], width: int) -> bool:
+    """In a TSV without quoting, a quote that opens one row and one that ends a later row look
+    like a cell that spans lines. Each of those lines having every column gives them away."""
+    if len(lines) < 2:
+        return False
+    rows = [line.split("\t") for line in lines if line and not line.isspace()]
+    return all(len(row) == width and row[0].strip() for row in rows)
+
+
+def _first_rows(head: list[str | None], delimiter: str) -> Iterator[_Header]:
+    lines, at = [(text or "")[:65536] for text in head], 0
+    while at < len(lines):
+        reader = csv.reader(lines[at:], delimiter=delimiter, strict=True)
+        try:
+            names, count = next(reader), reader.line_num
+        except csv.Error:  # a stray quote, which must not swallow the lines below
+            names, count = [], 1
+            with contextlib.suppress(csv.Error):
+                names = next(csv.reader([lines[at]], delimiter=delimiter), [])
+        names = [re.sub(r'^( +)"(.*)"$', r"\1\2", name) for name in names]
+        yield _Header(at + 1, delimiter, names, at + count)
+        at += count
+
+
 def _find_header(head: list[str | None], fields: Fields, usual: str, file: str) -> _Header | None:
     """The first row that has the wanted columns, and below nothing but a narrower title."""
     candidates: list[_Header] = []
     for delimiter in dict.fromkeys(usual + _DELIMITERS):
         widest = 0
-        for number, text in enumerate(head, 1):
-            try:
-                names = next(csv.reader([(text or "")[:65536]], delimiter=delimiter), [])
-            except csv.Error:
-                continue
-            names = [re.sub(r'^( +)"(.*)"$', r"\1\2", name) for name in names]
-            if (width := sum(bool(name.strip()) for name in names)) > widest:
-                candidates.append(_Header(number, delimiter, names))
+        for row in _first_rows(head, delimiter):
+            if (width := sum(bool(name.strip()) for name in row.names)) > widest:
+                candidates.append(row)
                 widest = width
     fitting = [
         header
@@ -142,7 +170,7 @@ class _Lines:
             for _, chunk in stream.line_chunks()
         )
         self._ahead: deque[str | None] = deque()
-        self._row: list[str | None] = []
+        self.row: list[str | None] = []
         self._before_row = self.size = 0
 
     def __iter__(self) -> Self:
@@ -150,7 +178,7 @@ class _Lines:
 
     def __next__(self) -> str:
         line = self._ahead.popleft() if self._ahead else next(self._unread)
-        self._row.append(line)
+        self.row.append(line)
         self.size += len(line or "")
         if line is None or self.size > MAX_RECORD_BYTES:
             raise _TooLarge
@@ -166,10 +194,10 @@ class _Lines:
         self._before_row += count
 
     def begin_row(self) -> int:
-        self._before_row += len(self._row)
-        self._row, self.size = [], 0
+        self._before_row += len(self.row)
+        self.row, self.size = [], 0
         return self._before_row + 1
 
     def keep_first_line(self) -> None:
-        self._ahead.extendleft(reversed(self._row[1:]))
-        del self._row[1:]
+        self._ahead.extendleft(reversed(self.row[1:]))
+        del self.row[1:]

@@ -59,6 +59,8 @@ def layout_of(source: Source, encoding: str | None) -> Layout:
     if encoding in ("utf-16", "utf-32"):  # with no mark to give the byte order
         encoding += "-be" if _wide_encoding(head).endswith("be") else "-le"
     declared = _MARKS.get(mark) or (UTF8 if encoding == "utf-8-sig" else encoding)
+    if declared and not declared.startswith("utf-") and _is_utf8_instead(head, declared):
+        declared = UTF8
     found = declared or _wide_encoding(head)
     text = head[len(mark) :].decode(found, "replace")
     controls = len(_CONTROL.findall(text[:4096]))
@@ -98,6 +100,17 @@ def is_windows_1252(source: Source) -> bool:
         f"{source.name}, line {first_line + bad_lines[0]}: this is neither UTF-8 nor "
         "Windows-1252.\nName the encoding, as in --encoding cp1251, cp1250, shift_jis or gb18030."
     )
+
+
+def _is_utf8_instead(head: bytes, encoding: str) -> bool:
+    """--encoding is one name for all inputs, and would garble those of them that are UTF-8."""
+    try:
+        text = codecs.getincrementaldecoder(UTF8)().decode(head)
+    except UnicodeDecodeError:
+        return False
+    # In an encoding with two bytes to a character, a few can be valid UTF-8 by chance.
+    enough = 1 if len(head.decode(encoding, "replace")) == len(head) else 8
+    return len(text) - len(text.encode("ascii", "ignore")) >= enough
 
 
 def _wide_encoding(head: bytes) -> str:

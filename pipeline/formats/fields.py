@@ -11,8 +11,12 @@ from tokenloom.pipeline.settings import ReadSettings
 
 MISSING = object()
 _LIKELY = ("text", "content", "body", "document", "article", "sentence", "message", "review")
-_KINDS = {dict: "an object", list: "a list", bool: "true or false", bytes: "not valid UTF-8"}
+_KINDS = {dict: "an object", list: "a list", bool: "true or false", bytes: "invalid UTF-8"}
 _SHOWN_FIELDS = 30
+
+
+class NoSuchField(TokenloomError):
+    """Its last line is advice about an option."""
 
 
 class Fields:
@@ -48,6 +52,8 @@ class Fields:
         else:
             text = "".join(literal + values.get(name, "") for literal, name in self._template)
         id = lookup(record, self.id) if self.id else None
+        if isinstance(id, bytes):
+            id = id.hex()
         batch.add(text, line, None if id is None or id is MISSING else str(id))
 
     def require(self, records: Sequence[Any], file: str) -> None:
@@ -57,6 +63,12 @@ class Fields:
             return
         for name in self.all:
             if all(lookup(record, name) is MISSING for record in objects):
+                if len(records) == 1 and (key := _wrapped_list(objects[0])):
+                    raise TokenloomError(
+                        f'{file} is one object with no field "{name}", and has its records inside '
+                        f'"{key}".\nSave that list alone, or yield its items from a generator, '
+                        "FILE.py:NAME."
+                    )
                 known = (path for record in objects[:100] for path in _paths(record))
                 raise self.refusal(file, name, known, "field")
 
@@ -71,7 +83,7 @@ class Fields:
             advice = "Use those in --template."
         else:
             advice = f"Choose one with --text-field {example}."
-        return TokenloomError(
+        return NoSuchField(
             f'{file} has no {noun} "{name}". Its {noun}s are {listed(shown)}.\n{advice}'
         )
 
@@ -120,8 +132,15 @@ def _paths(record: dict[str, Any], depth: int = 3) -> Iterable[str]:
     for key, value in record.items():
         if isinstance(value, dict) and value and depth:
             yield from (f"{key}.{path}" for path in _paths(value, depth - 1))
+        elif isinstance(value, list) and value and depth:
+            yield from _paths({f"{key}.0": value[0]}, depth - 1)
         else:
             yield key
+
+
+def _wrapped_list(record: dict[str, Any]) -> str | None:
+    lists = ((key, value) for key, value in record.items() if isinstance(value, list))
+    return next((key for key, items in lists if len(items) > 1 and type(items[0]) is dict), None)
 
 
 def _kind(value: Any) -> str:

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.formats.compression import read_blocks
@@ -79,20 +79,20 @@ class TextStream:
             self.notes.repairs["line_ends"] += raw.count(b"\r\n")
             raw = raw.replace(b"\r\n", b"\n")
         try:
-            return self.decode(raw)
+            return self.decode(raw, lenient=True)
         except UnicodeDecodeError:
             raw = self._without_surrogates(raw)
             text = raw.decode(UTF8, "replace")
             self.notes.repairs["invalid_utf8"] += text.count("\ufffd") - raw.count(b"\xef\xbf\xbd")
             return text
 
-    def decode(self, raw: bytes) -> str:
-        """Raises UnicodeDecodeError for damage."""
+    def decode(self, raw: bytes, lenient: bool = False) -> str:
+        """Raises UnicodeDecodeError for damage, but if `lenient`, not in Windows-1252."""
         try:
             return raw.decode()
         except UnicodeDecodeError:
             if not self.layout.declared and self._is_windows_1252:
-                return _NOT_ASCII_LINE.sub(self._from_windows_1252, raw).decode()
+                return _NOT_ASCII_LINE.sub(partial(self._from_windows_1252, lenient), raw).decode()
             text = _SURROGATE.sub("\ufffd".encode(), raw).decode()
             self._without_surrogates(raw)
             return text
@@ -102,13 +102,14 @@ class TextStream:
         self.notes.repairs["lone_surrogates"] += count
         return raw
 
-    def _from_windows_1252(self, line: re.Match[bytes]) -> bytes:
+    def _from_windows_1252(self, lenient: bool, line: re.Match[bytes]) -> bytes:
         try:
             return line[0].decode().encode()  # a UTF-8 line, in a file put together from both
         except UnicodeDecodeError:
-            recoded = line[0].decode("cp1252").encode()
+            text = line[0].decode("cp1252", "replace" if lenient else "strict")
             self.notes.repairs["windows_1252"] += 1
-            return recoded
+            self.notes.repairs["invalid_utf8"] += text.count("\ufffd")
+            return text.encode()
 
     @cached_property
     def _is_windows_1252(self) -> bool:

@@ -22,6 +22,8 @@ _DOUBTFUL_REPAIRS = {
     "windows_1252": "is not UTF-8 and was read as Windows-1252. If that is wrong, use --encoding",
     "invalid_utf8": "has bytes that are not UTF-8; each became U+FFFD. If it is in another "
     "encoding, use --encoding",
+    "unjoined_rows": "has quotes that span whole rows, and these were read as rows. If they are "
+    "one cell, save the table as CSV",
 }
 
 
