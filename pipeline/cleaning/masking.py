@@ -9,7 +9,7 @@ from tokenloom.pipeline.words import UNSPACED
 
 # Letters of scripts without spaces are left out, or an address would take its sentence with it.
 _LETTER = rf"[[\p{{L}}\p{{M}}]--[{''.join(UNSPACED.values())}\p{{Hangul}}]]"
-_LOCAL_PART = regex.compile(rf"(?rV1)[{_LETTER}0-9_][{_LETTER}0-9_.%+\-]{{0,63}}")
+_LOCAL_PART = regex.compile(rf"(?rV1)[{_LETTER}0-9_][{_LETTER}0-9_.%+'\-]{{0,63}}")
 _DOMAIN = regex.compile(rf"(?V1)@(?:[{_LETTER}0-9\-]{{1,63}}\.){{1,8}}{_LETTER}{{2,24}}")
 _IP = re.compile(
     r"(?<![0-9A-Za-z_])(?<![0-9A-Za-z_]\.)(?:"

@@ -44,6 +44,7 @@ def test_a_failing_filter_names_the_document(prepare, write_jsonl, tmp_path, mon
     ("text", "masked"),
     [
         ("(jo.b+x@mail.example.co.uk).", "(<EMAIL>)."),
+        ("'o'brien@example.ie'", "'<EMAIL>'"),
         ("联系li@example.cn了解", "联系<EMAIL>了解"),
         ("пишите иван@почта.рф, josé@b.es", "пишите <EMAIL>, <EMAIL>"),
         ("a @ b, @user, x@y, pkg@1.2.3", None),
