@@ -2,6 +2,7 @@
 
 PYTHON ?= $(firstword $(shell command -v python3.11) python3)
 CORPUS ?= out/corpus
+TEXT ?= out/tinyshakespeare.txt
 BIN := .venv/bin
 PEERS := .venv-peers
 
@@ -16,7 +17,7 @@ endef
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help setup demo test parity lint format reference bench install-check
+.PHONY: help setup demo test parity lint format reference bench evidence install-check
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
@@ -51,6 +52,9 @@ bench: .venv/.parity $(PEERS)/.installed ## Measure speed beside the peers (CORP
 	$(BIN)/python benchmarks/prepare_scale.py $(CORPUS)
 	$(BIN)/python benchmarks/train_speed.py
 
+evidence: .venv/.bench ## Measure what augmentation does for scarce text (TEXT=Tiny Shakespeare)
+	$(BIN)/python benchmarks/augment_evidence.py $(TEXT) --plot docs/scarce-data.png
+
 install-check: setup ## Run the main job from a wheel and from a git install, outside the checkout
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	$(BIN)/python -m venv --without-pip "$$scratch/venv"; \
@@ -69,6 +73,10 @@ $(BIN)/uv:
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing into .venv (TensorFlow alone is a download of 600 MB)"
 	@$(call install,.venv,--constraint constraints.txt --editable '.[dev]')
+	@touch $@
+
+.venv/.bench: .venv/.installed
+	@$(call install,.venv,--constraint constraints.txt --editable '.[bench]')
 	@touch $@
 
 # PyTorch comes by pip, which takes a CPU build where its configuration offers one.

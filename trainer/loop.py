@@ -28,6 +28,9 @@ from tokenloom.trainer.step import Steps
 from tokenloom.trainer.strategy import describe, make_strategy
 from tokenloom.trainer.validation import Validation
 
+# In docs/scarce-data.md, a run without a remedy is at its best after about this many.
+_MANY_EPOCHS = 10
+
 
 class Loop:
     """A model with its optimizer and its rows. Nothing is written before `finish`."""
@@ -181,6 +184,12 @@ class Loop:
             f"{self._dataset.manifest.seq_len:,} tokens make {epochs:,.2f} epochs, "
             f"at a peak learning rate of {plan.learning_rate:g}."
         )
+        if epochs >= _MANY_EPOCHS:
+            say(
+                f"This run sees each row {epochs:,.0f} times, so it may learn them by heart.\n"
+                "The recipe for scarce data, examples/scarce.yaml, prepares with --augment "
+                "word_delete:rate=0.05 --copies 30 and trains with --dropout 0.1 --weight-decay 1."
+            )
         if self._step:
             say(f"Resuming after step {self._step:,}.")
         if self._validation is None:

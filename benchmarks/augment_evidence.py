@@ -1,0 +1,133 @@
+"""Does augmentation help when text is scarce? docs/scarce-data.md has the method and the results.
+
+python benchmarks/augment_evidence.py tinyshakespeare.txt --plot docs/scarce-data.png
+"""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from evidence import report
+from evidence.report import Arm
+from evidence.text import parts
+from evidence.trial import Store, Trial
+
+from tokenloom.progress import Progress
+from tokenloom.trainer.quiet import import_tensorflow
+
+SEEDS = (0, 1, 2)
+COPIES = 30  # about one for each epoch
+PLAIN, TUNED = "no augmentation", "tuned baseline"
+
+# Learning rate, dropout and weight decay.
+BASELINES = [
+    (0.003, 0.1, 1.0),
+    (0.003, 0.1, 2.0),
+    (0.003, 0.1, 3.0),
+    (0.003, 0.2, 1.0),
+    (0.01, 0.0, 1.0),
+    (0.01, 0.0, 3.0),
+    (0.01, 0.1, 0.1),
+    (0.01, 0.1, 1.0),
+]
+TYPO = "typo:rate=0.03"
+AUGMENTERS = [
+    TYPO,
+    "crop:rate=0.2",
+    "resegment:rate=0.1",
+    "noise:rate=0.02",
+    "case:rate=0.05",
+    "word_swap:rate=0.05",
+    "word_delete:rate=0.05",
+    "sentence_shuffle:rate=0.5",
+    "paragraph_shuffle:rate=0.5",
+]
+# These get every seed. The others are screened with the first, unless --every-seed is given.
+REPEATED = {PLAIN, TUNED, "typo", "crop", "resegment", "word_delete"}
+
+
+def baselines() -> list[Trial]:
+    return [Trial(learning_rate=r, dropout=d, weight_decay=w) for r, d, w in BASELINES]
+
+
+def on_top_of(tuned: Trial, augmenters: list[str]) -> dict[str, list[Trial]]:
+    """Each method's candidates. Augmentation regularises too, so it gets half the weight decay."""
+    base = tuned.but(weight_decay=tuned.weight_decay / 2)
+    copied = base.but(copies=COPIES)
+    methods: dict[str, list[Trial]] = {}
+    for spec in augmenters:
+        methods.setdefault(spec.partition(":")[0], []).append(copied.but(augment=(spec,)))
+    methods["typo"].append(tuned.but(augment=(TYPO,), copies=COPIES))
+    methods["token noise"] = [
+        base.but(token_noise=0.05),
+        base.but(token_noise=0.15, learning_rate=0.01),
+        base.but(token_noise=0.15, learning_rate=0.01, dropout=0.0),
+    ]
+    methods["two augmenters"] = [
+        copied.but(augment=("crop:rate=0.2", TYPO)),
+        copied.but(augment=("resegment:rate=0.1", "typo:rate=0.02"), dropout=0.0),
+        copied.but(
+            augment=(TYPO, "noise:rate=0.03"), dropout=0.0, learning_rate=0.006, weight_decay=0.5
+        ),
+    ]
+    return methods
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="Tiny Shakespeare, or 100 kB of other prose")
+    parser.add_argument("--out", type=Path, default=Path("out/evidence"), help="keeps the runs")
+    parser.add_argument("--plot", type=Path, default=Path("out/evidence/plot.png"))
+    parser.add_argument("--workers", type=int, default=2, help="processes, of one core each")
+    parser.add_argument("--every-seed", action="store_true", help="repeat the screened methods too")
+    parser.add_argument(
+        "--augment", action="append", default=[], metavar="SPEC", help="also try this augmenter"
+    )
+    arguments = parser.parse_args()
+    if not arguments.text.is_file():
+        parser.error(f"{arguments.text} is not a file. docs/scarce-data.md says where to get it.")
+    store = Store(arguments.out, parts(arguments.text.read_text(encoding="utf-8")))
+
+    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
+
+        def complete(trials: list[Trial]) -> None:
+            missing = [trial for trial in trials if not store.has(trial)]
+            for trial in missing:
+                store.prepare(trial)
+            with Progress("evidence", len(missing), "runs") as progress:
+                for _ in pool.map(_run, [store] * len(missing), missing):
+                    progress.advance()
+
+        def best(trials: list[Trial]) -> Trial:
+            return min(trials, key=lambda trial: store.read(trial).bits["choice"])
+
+        candidates = {PLAIN: [Trial()], TUNED: baselines()}
+        complete([Trial(), *baselines()])
+        candidates |= on_top_of(best(baselines()), [*AUGMENTERS, *arguments.augment])
+        complete([trial for trials in candidates.values() for trial in trials])
+        runs = {
+            name: [
+                best(trials).but(seed=seed)
+                for seed in (SEEDS if arguments.every_seed or name in REPEATED else SEEDS[:1])
+            ]
+            for name, trials in candidates.items()
+        }
+        complete([trial for trials in runs.values() for trial in trials])
+
+    arms = [Arm(name, trials[0], list(map(store.read, trials))) for name, trials in runs.items()]
+    baseline = next(arm for arm in arms if arm.name == TUNED)
+    print(report.results_table(arms, baseline), end="\n\n")
+    print(report.search_table(store, candidates, arms))
+    report.plot(arms, baseline, [arm for arm in arms if arm.name in REPEATED], arguments.plot)
+
+
+def _run(store: Store, trial: Trial) -> None:
+    import_tensorflow()
+    from evidence import training
+
+    training.run(store, trial)
+
+
+if __name__ == "__main__":
+    main()
