@@ -1,6 +1,7 @@
 """Every file operation on a dataset. A file appears whole or not at all, and never changes."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import uuid
@@ -58,7 +59,7 @@ class Storage:
                 first()
             for name, data in files.items():
                 try:
-                    os.link(staged[name], self.path(name))
+                    _link(staged[name], self.path(name))
                 except FileExistsError:
                     if self.read(name) != data:
                         return False
@@ -109,3 +110,15 @@ class Storage:
             raise
         finally:
             Path(staged).unlink(missing_ok=True)
+
+
+def _link(staged: str, path: str) -> None:
+    """Create-if-absent. On a drive without hard links, such as exFAT, only the lock guards it."""
+    try:
+        os.link(staged, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        if os.path.exists(path):
+            raise FileExistsError(path) from None
+        os.replace(staged, path)

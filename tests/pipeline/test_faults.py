@@ -177,3 +177,13 @@ def test_a_foreign_file_is_never_overwritten(prepare, write_jsonl, tmp_path, nam
     with pytest.raises(TokenloomError, match="would be overwritten"):
         prepare(write_jsonl(tmp_path / "a.jsonl", ["one"]), overwrite=True)
     assert (tmp_path / "out" / name).read_text() == "{}"
+
+
+def test_a_drive_without_hard_links_works(prepare, write_jsonl, texts_of, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["one"]))
+    assert texts_of(dataset) == ["one"]
+    assert not dataset.storage.create({"commits/1.json": b"another job's"})
