@@ -11,7 +11,7 @@ PEERS := .venv-peers
 # Use: $(call install,VENV,ARGUMENTS)
 define install
 index=$$($(BIN)/pip config list | sed -n "s/^[^=]*\.index-url='\(.*\)'$$/\1/p" | head -n 1); \
-$(BIN)/uv pip install --quiet --system-certs --python $(1) $${index:+--default-index "$$index"} $(2) \
+$(BIN)/uv pip install --quiet --compile-bytecode --system-certs --python $(1) $${index:+--default-index "$$index"} $(2) \
 || $(BIN)/pip --python $(1)/bin/python install --quiet $(2)
 endef
 
@@ -28,7 +28,7 @@ demo: setup ## Go from raw text to a small GPT-2 that writes, in about two minut
 	$(BIN)/tokenloom run examples/quickstart.yaml
 
 test: setup ## Run the tests that need no PyTorch
-	$(BIN)/pytest --ignore=tests/parity
+	$(BIN)/pytest --ignore=tests/parity --numprocesses 2 --dist loadfile
 
 parity: .venv/.parity ## Compare the model with transformers' PyTorch GPT-2
 	$(BIN)/pytest tests/parity
@@ -50,10 +50,11 @@ reference: setup ## Write docs/reference.md from the declared settings
 bench: .venv/.parity $(PEERS)/.installed ## Measure speed beside the peers (CORPUS=FOLDER of JSON Lines)
 	$(BIN)/python benchmarks/prepare_speed.py $(CORPUS) --peers $(PEERS)
 	$(BIN)/python benchmarks/prepare_scale.py $(CORPUS)
+	$(BIN)/python benchmarks/augment_speed.py $(CORPUS) --peers $(PEERS)
 	$(BIN)/python benchmarks/train_speed.py
 
 evidence: .venv/.bench ## Measure what augmentation does for scarce text (TEXT=Tiny Shakespeare)
-	$(BIN)/python benchmarks/augment_evidence.py $(TEXT) --plot docs/scarce-data.png
+	$(BIN)/python benchmarks/augment_evidence.py $(TEXT) --plots docs
 
 install-check: setup ## Run the main job from a wheel and from a git install, outside the checkout
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
