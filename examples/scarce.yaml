@@ -8,16 +8,19 @@ prepare:
   inputs: [../out/tinyshakespeare.txt]
   tokenizer: train:512
   seq_len: 64
-  augment: ["word_delete:rate=0.05"]  # if the model will read typos: "typo:rate=0.03"
-  copies: 30
+  augment:
+    - sentence_shuffle:rate=0.5
+    - word_delete:rate=0.05
+    - word_swap:rate=0.05
+    - typo:rate=0.03  # for a script with no keyboard layout here: noise:rate=0.02
+  copies: 90
 
 train:
   layers: 2
   heads: 2
   width: 64
-  steps: 1000
+  steps: 3000
   batch_size: 8
   learning_rate: 0.003
   dropout: 0.1
-  weight_decay: 1.0
-  eval_every: 50
+  weight_decay: 0.5

@@ -188,7 +188,8 @@ class Loop:
             say(
                 f"This run sees each row {epochs:,.0f} times, so it may learn them by heart.\n"
                 "The recipe for scarce data, examples/scarce.yaml, prepares with --augment "
-                "word_delete:rate=0.05 --copies 30 and trains with --dropout 0.1 --weight-decay 1."
+                "sentence_shuffle --augment word_delete --augment word_swap --augment "
+                "typo:rate=0.03 --copies 90, and trains with --dropout 0.1 --weight-decay 0.5."
             )
         if self._step:
             say(f"Resuming after step {self._step:,}.")
