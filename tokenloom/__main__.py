@@ -1,6 +1,4 @@
-import sys
-
-from tokenloom.cli import main
+from tokenloom.cli import launch
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch()

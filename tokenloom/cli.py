@@ -1,15 +1,34 @@
 """The command line: choose a command, and turn whatever ends it into an exit status."""
 
+import atexit
+import contextlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from tokenloom.commands import COMMANDS, parser_for, summary_of
 from tokenloom.commands.arguments import UsageError
 from tokenloom.errors import TokenloomError, did_you_mean, listed
 from tokenloom.progress import say
+
+
+def launch() -> NoReturn:
+    """The program's entry point: `main`, then exit.
+
+    Once TensorFlow has trained, the interpreter's teardown can stall for over a minute in native
+    code. All is written by then, so only Python's own exit handlers are run.
+    """
+    status = main()
+    if "tensorflow" not in sys.modules:
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
