@@ -1,6 +1,7 @@
-"""The time and memory of a whole process, start-up and child processes included."""
+"""The time and memory of a whole process, and the record of how two of them compare."""
 
 import contextlib
+import json
 import os
 import platform
 import shlex
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -44,11 +46,31 @@ def measure(command: Sequence[str | os.PathLike[str]]) -> Cost:
     return Cost(seconds, max(samples))
 
 
+def record(path: Path | None, work: str, peer: str, ratio: float, target: float) -> None:
+    """Add a bar for chart.py: tokenloom does this work `ratio` times as fast as the peer."""
+    bar = {"work": work, "peer": peer, "ratio": ratio, "target": target}
+    if path is not None:
+        with path.open("a") as file:
+            print(json.dumps(bar), file=file)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
 def machine() -> str:
     return (
-        f"{psutil.cpu_count()} cores ({platform.machine()}), "
+        f"{psutil.cpu_count()} cores ({_processor()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}"
     )
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def _resident_bytes(root: psutil.Process) -> int:
