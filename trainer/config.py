@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +61,7 @@ class GPT2Config:
         block = 12 * width**2 + 13 * width
         return (self.vocab_size + self.n_positions + 2) * width + self.n_layer * block
 
-    def check_ids(self, ids: NDArray[np.integer]) -> None:
+    def _check_ids(self, ids: NDArray[np.integer]) -> None:
         outside = ids[(ids < 0) | (ids >= self.vocab_size)]
         if outside.size:
             raise TokenloomError(
@@ -69,30 +69,29 @@ class GPT2Config:
                 f"{self.vocab_size - 1}.\nUse the model's tokenizer, or a larger vocab_size."
             )
 
-    @classmethod
-    def from_hugging_face(cls, fields: Mapping[str, Any], source: str = "config.json") -> Self:
-        if (kind := fields.get("model_type")) != "gpt2":
-            raise TokenloomError(
-                f'{source} is not a GPT-2: its model_type is {kind!r}, not "gpt2".'
-            )
-        sizes = {name: fields.get(name, default) for name, default in _SIZES.items()}
-        try:
-            config = cls(**sizes, dropout=fields.get("resid_pdrop", 0.1))
-        except TokenloomError as error:
-            raise TokenloomError(f"{source}: {error}") from None
-        for name, allowed in {**_FIXED, "n_inner": (4 * config.n_embd, None)}.items():
-            if fields.get(name, allowed[0]) not in allowed:
-                raise TokenloomError(
-                    f"{source} sets {name} to {fields[name]!r}, and this GPT-2 implements "
-                    f"only {allowed[0]!r}."
-                )
-        return config
 
-    def to_hugging_face(self) -> dict[str, Any]:
-        return {
-            "architectures": ["GPT2LMHeadModel"],
-            "model_type": "gpt2",
-            **{name: getattr(self, name) for name in _SIZES},
-            **{name: allowed[0] for name, allowed in _FIXED.items()},
-            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout),
-        }
+def from_hugging_face(fields: Mapping[str, Any], source: str) -> GPT2Config:
+    if (kind := fields.get("model_type")) != "gpt2":
+        raise TokenloomError(f'{source} is not a GPT-2: its model_type is {kind!r}, not "gpt2".')
+    sizes = {name: fields.get(name, default) for name, default in _SIZES.items()}
+    try:
+        config = GPT2Config(**sizes, dropout=fields.get("resid_pdrop", 0.1))
+    except TokenloomError as error:
+        raise TokenloomError(f"{source}: {error}") from None
+    for name, allowed in {**_FIXED, "n_inner": (4 * config.n_embd, None)}.items():
+        if fields.get(name, allowed[0]) not in allowed:
+            raise TokenloomError(
+                f"{source} sets {name} to {fields[name]!r}, and this GPT-2 implements "
+                f"only {allowed[0]!r}."
+            )
+    return config
+
+
+def to_hugging_face(config: GPT2Config) -> dict[str, Any]:
+    return {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        **{name: getattr(config, name) for name in _SIZES},
+        **{name: allowed[0] for name, allowed in _FIXED.items()},
+        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), config.dropout),
+    }

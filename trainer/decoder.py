@@ -56,4 +56,4 @@ class Decoder:
         visible = positions[:, None] >= tf.range(self.capacity)
         context = Context(visible[None], cache=remember)
         hidden = self._model.backbone.transform(ids[None], positions[None], context)
-        return self._model.logits(hidden[:, -1])[0]
+        return self._model._logits(hidden[:, -1])[0]

@@ -33,7 +33,7 @@ def generate_text(model_name: str, prompt: str, settings: GenerateSettings) -> s
 def generate(model: "GPT2", prompt: str, settings: GenerateSettings) -> str:
     """The prompt and its continuation. End-of-text is put before the prompt, as in training."""
     _check_text(prompt)
-    tokenizer = model.tokenizer
+    tokenizer = model._tokenizer
     if tokenizer is None:
         raise TokenloomError(
             "this model has no tokenizer, so it cannot read or write text.\n"
@@ -88,13 +88,13 @@ def generate_ids(
         )
     if settings.suffix is not None:
         raise TokenloomError("with a suffix, the prompt must be a text, not token ids.")
-    model.config.check_ids(given)
-    tokenizer, context = model.tokenizer, model.config.n_positions
+    model.config._check_ids(given)
+    tokenizer, context = model._tokenizer, model.config.n_positions
     known = tokenizer.vocab_size if tokenizer else model.config.vocab_size
     rng = np.random.default_rng(settings.seed)
 
     ids = list(map(int, given))
-    decoder = model.decoder(min(len(ids) + settings.max_new_tokens, context))
+    decoder = model._decoder(min(len(ids) + settings.max_new_tokens, context))
     for count in range(settings.max_new_tokens):
         if count == 0:
             logits = decoder.start(ids[-context:])

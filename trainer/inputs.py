@@ -55,7 +55,7 @@ def checked(inputs: Any, config: GPT2Config) -> Arrays:
             "token_type_ids are not all 0, and this model has no token types.\n"
             "Leave them out. To keep the documents of a row apart, pass segment_ids."
         )
-    config.check_ids(ids[real])
+    config._check_ids(ids[real])
     # Nothing sees padding, so a pad token that was added to the tokenizer needs no embedding.
     given["input_ids"] = np.where((ids >= 0) & (ids < config.vocab_size), ids, 0)
     if (positions := given.get("position_ids")) is not None:

@@ -30,7 +30,7 @@ def next_token_batch(
     wanted = (labels != IGNORED) & (labels != ignore_class) & (segments != 0)
     per_token = _per_token(weights, ids.shape) * wanted
     counted = per_token != 0
-    config.check_ids(labels[counted])
+    config._check_ids(labels[counted])
 
     continues = (segments == _left(segments)) & (segments != 0)
     same, ahead = labels == ids, labels == _left(ids)

@@ -48,7 +48,7 @@ class Learner:
             with strategy.scope(), precision.computing_in(self.precision):
                 self.model = GPT2(plan.config, seed=plan.seed)
                 self.optimizer = Optimizer(
-                    {name: weight.value for name, weight in self.model.named_weights().items()},
+                    {name: weight.value for name, weight in self.model._named_weights().items()},
                     schedule,
                     plan.weight_decay,
                     plan.clip_norm,

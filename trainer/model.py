@@ -43,20 +43,20 @@ class GPT2(BackboneModel):
                 "To load a model, use GPT2.from_pretrained."
             )
         super().__init__(Backbone(config, seed), **keywords)
-        self._decoder: Decoder | None = None
+        self._cache: Decoder | None = None
         self._objective = Objective()
         self.built = True
 
     def call(self, inputs: Inputs, training: bool = False) -> tf.Tensor:
-        return self.logits(self.backbone(inputs, training=training))
+        return self._logits(self.backbone(inputs, training=training))
 
-    def logits(self, hidden: tf.Tensor) -> tf.Tensor:
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
         """The output layer, which shares its weights with the token embedding."""
         table = tf.cast(self.backbone.tokens.weight, self.compute_dtype)
         padded = tf.einsum("...w,vw->...v", tf.cast(hidden, self.compute_dtype), table)
         return tf.cast(padded[..., : self.config.vocab_size], tf.float32)
 
-    def named_weights(self) -> dict[str, keras.Variable]:
+    def _named_weights(self) -> dict[str, keras.Variable]:
         """Every weight by its Hugging Face name, such as `h.0.attn.c_attn.weight`."""
         return {".".join(weight.path.split("/")[-2:]): weight for weight in self.weights}
 
@@ -88,12 +88,12 @@ class GPT2(BackboneModel):
             return generation.generate(self, prompt, chosen)
         return generation.generate_ids(self, prompt, chosen)
 
-    def decoder(self, length: int) -> Decoder:
+    def _decoder(self, length: int) -> Decoder:
         """A key-value cache for `length` tokens. It is kept, since a new one has to compile."""
-        if self._decoder is None or self._decoder.capacity < length:
+        if self._cache is None or self._cache.capacity < length:
             capacity = max(1 << (length - 1).bit_length(), _SMALLEST_CACHE)
-            self._decoder = Decoder(self, min(capacity, self.config.n_positions))
-        return self._decoder
+            self._cache = Decoder(self, min(capacity, self.config.n_positions))
+        return self._cache
 
     @property
     def metrics(self) -> list[keras.Metric]:

@@ -18,7 +18,7 @@ from tokenloom.hub import hub_file
 from tokenloom.pipeline.dataset.storage import Storage, scheme
 from tokenloom.pipeline.tokenizer import Tokenizer
 from tokenloom.trainer import checkpoints, remote
-from tokenloom.trainer.config import GPT2Config
+from tokenloom.trainer.config import GPT2Config, from_hugging_face, to_hugging_face
 
 if TYPE_CHECKING:
     from tokenloom.trainer.model import GPT2
@@ -57,7 +57,7 @@ class Source:
                 f"{self.name} is not a model: it has no {CONFIG}.\n"
                 "Name a run, an exported folder, or a model on huggingface.co."
             )
-        return GPT2Config.from_hugging_face(_read_json(path), f"{self.name}/{CONFIG}")
+        return from_hugging_face(_read_json(path), f"{self.name}/{CONFIG}")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -135,7 +135,7 @@ def check_tokenizer(tokenizer: Tokenizer, config: GPT2Config, name: str = "the t
 def load_weights(model: "GPT2", origin: Name) -> None:
     """Set every weight from a folder, or from what `locate` found, one tensor at a time."""
     source = locate(origin)
-    pending, vocab_size = model.named_weights(), model.config.vocab_size
+    pending, vocab_size = model._named_weights(), model.config.vocab_size
     known = min(source.config.vocab_size, vocab_size)
     for path in source.weight_files().values():
         for name, value in _tensors(path):
@@ -169,10 +169,10 @@ def write_folder(
     folder.mkdir(parents=True, exist_ok=True)
     end = tokenizer.end_of_text_id if tokenizer else None
     special_ids = {"bos_token_id": end, "eos_token_id": end}
-    _write_json(folder / CONFIG, model.config.to_hugging_face() | special_ids)
+    _write_json(folder / CONFIG, to_hugging_face(model.config) | special_ids)
     _write_json(folder / _GENERATION_CONFIG, special_ids | {"pad_token_id": end})
 
-    tensors = {name: np.asarray(weight) for name, weight in model.named_weights().items()}
+    tensors = {name: np.asarray(weight) for name, weight in model._named_weights().items()}
     tensors[_EMBEDDING] = tensors[_EMBEDDING][: model.config.vocab_size]
     try:
         named = {_PREFIX + name: value for name, value in tensors.items()}

@@ -49,7 +49,7 @@ class Summands:
         if self._loss is None:
             loss = summed_loss(self._model, inputs, targets, weights * scale, dropout_keys)
             return loss, tf.zeros([0])
-        logits = self._model.logits(self._model.backbone(inputs, dropout_keys=dropout_keys))
+        logits = self._model._logits(self._model.backbone(inputs, dropout_keys=dropout_keys))
         sums = [tf.zeros([0])]
         for metric in self._metrics:
             zeros = [tf.zeros(variable.shape, variable.dtype) for variable in metric.variables]

@@ -39,7 +39,7 @@ class _Trainer:
     def __init__(self, config: GPT2Config, steps: int, warmup: int, clip_norm: float) -> None:
         self.model = GPT2(config)
         self._rate, self._decay = tf.Variable(0.0), tf.Variable(0.0)
-        weights = {name: weight.value for name, weight in self.model.named_weights().items()}
+        weights = {name: weight.value for name, weight in self.model._named_weights().items()}
         schedule = Schedule(self._rate, warmup, steps)
         self._optimizer = Optimizer(weights, schedule, self._decay, clip_norm, "adamw")
         summands = Summands(self.model, Custom())

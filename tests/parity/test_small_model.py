@@ -86,7 +86,7 @@ def test_the_compiled_loss_and_its_gradients_match(ours, theirs):
     def step(inputs, targets):
         with tf.GradientTape() as tape:
             loss = summed_loss(ours, inputs, targets, tf.ones(targets.shape))
-        return loss, tape.gradient(loss, ours.named_weights())
+        return loss, tape.gradient(loss, ours._named_weights())
 
     loss, gradients = step(inputs, targets)
     logits = theirs(torch.tensor(inputs)).logits.transpose(1, 2)
