@@ -52,24 +52,9 @@ class ReadSettings(Settings):
 
 
 @dataclass(frozen=True)
-class PrepareSettings(ReadSettings):
-    tokenizer: str = option(
-        "gpt2",
-        "a hub name, a tokenizer.json or its folder, bytes, or train:VOCAB_SIZE to learn one",
-        metavar="NAME",
-        path=True,
-        objects=True,
-    )
-    seq_len: int = option(1024, "tokens per row", minimum=2, maximum=1 << 20)
-    val_fraction: float | None = option(
-        None,
-        "share of documents for validation (default: 0.05, less above 40 MB; 0 with --val)",
-        minimum=0,
-        below=1,
-    )
-    val: tuple[str, ...] = option(
-        (), "an input that is all for validation", metavar="INPUT", path=True, objects=True
-    )
+class CleanSettings(ReadSettings):
+    """How documents are changed or dropped before dedup."""
+
     normalize: str | None = option(
         None, "Unicode normalisation", choices=("NFC", "NFKC", "NFD", "NFKD")
     )
@@ -95,6 +80,32 @@ class PrepareSettings(ReadSettings):
         path=True,
         objects=True,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
+            raise TokenloomError("--min-chars is above --max-chars, so nothing would be kept.")
+
+
+@dataclass(frozen=True)
+class PrepareSettings(CleanSettings):
+    tokenizer: str = option(
+        "gpt2",
+        "a hub name, a tokenizer.json or its folder, bytes, or train:VOCAB_SIZE to learn one",
+        metavar="NAME",
+        path=True,
+        objects=True,
+    )
+    seq_len: int = option(1024, "tokens per row", minimum=2, maximum=1 << 20)
+    val_fraction: float | None = option(
+        None,
+        "share of documents for validation (default: 0.05, less above 40 MB; 0 with --val)",
+        minimum=0,
+        below=1,
+    )
+    val: tuple[str, ...] = option(
+        (), "an input that is all for validation", metavar="INPUT", path=True, objects=True
+    )
     dedup: str = option(
         "exact",
         "drop equal documents, or nearly equal ones too, or none",
@@ -110,6 +121,7 @@ class PrepareSettings(ReadSettings):
     copies: int | None = option(
         None, "augmented copies of each training document (default: 1 with --augment)", minimum=0
     )
+    seed: int = option(0, "decides augmentation and the order of rows", minimum=0, below=2**63)
     max_reject_fraction: float = option(
         0.05,
         "fail if more than this share of the records is malformed",
@@ -117,7 +129,6 @@ class PrepareSettings(ReadSettings):
         maximum=1,
         affects_result=False,
     )
-    seed: int = option(0, "decides augmentation and the order of rows", minimum=0, below=2**63)
     workers: int | None = option(
         None,
         "processes (default: one per core, or one for a small job)",
@@ -147,8 +158,6 @@ class PrepareSettings(ReadSettings):
         super().__post_init__()
         if self.copies and not self.augment:
             raise TokenloomError("--copies needs an --augment, such as --augment typo.")
-        if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
-            raise TokenloomError("--min-chars is above --max-chars, so nothing would be kept.")
         if self.copies is None:
             object.__setattr__(self, "copies", 1 if self.augment else 0)
         _ = self.vocabulary_to_learn

@@ -1,4 +1,7 @@
-"""The command line: choose a command, and turn whatever ends it into an exit status."""
+"""The command line: choose a command, and turn whatever ends it into an exit status.
+
+Little is imported here, so that Ctrl-C is looked after from the first moment.
+"""
 
 import atexit
 import contextlib
@@ -9,10 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tokenloom.commands import COMMANDS, parser_for, summary_of
-from tokenloom.commands.arguments import UsageError
-from tokenloom.errors import Busy, TokenloomError, did_you_mean, listed
-from tokenloom.progress import say
+from tokenloom.ctrl_c import STATUS, CtrlC
 
 
 def launch() -> NoReturn:
@@ -21,13 +21,23 @@ def launch() -> NoReturn:
     Once TensorFlow has trained, the interpreter's teardown can stall for over a minute in native
     code. All is written by then, so only Python's own exit handlers are run.
     """
+    ctrl_c = CtrlC()
     try:
-        status = main()
+        try:
+            ctrl_c.listen()
+            status = main(ctrl_c=ctrl_c)
+        finally:
+            ctrl_c.finish()
     except SystemExit as ending:  # as after SIGTERM
         if not isinstance(ending.code, int):
             raise
         status = ending.code
-    if "tensorflow" not in sys.modules:
+    except KeyboardInterrupt:
+        erase = "\r\x1b[K" * sys.stderr.isatty()
+        with contextlib.suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
+            print(erase + ctrl_c.message, file=sys.stderr)
+        status = STATUS
+    if "tensorflow" not in sys.modules and status != STATUS:
         sys.exit(status)
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
@@ -36,15 +46,25 @@ def launch() -> NoReturn:
     os._exit(status)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, ctrl_c: CtrlC | None = None) -> int:
+    from tokenloom import commands
+    from tokenloom.commands.arguments import UsageError
+    from tokenloom.errors import Busy, TokenloomError
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model writes characters that the terminal's encoding may lack. Flushing each line
         # keeps results in order with the log when both go to one file.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    words = list(sys.argv[1:] if argv is None else argv)
+    words, ctrl_c = list(sys.argv[1:] if argv is None else argv), ctrl_c or CtrlC()
+    ctrl_c.message = commands.interrupted(words)
     try:
-        status = _dispatch(words)
-        sys.stdout.flush()
+        try:
+            status = commands.dispatch(words)
+            sys.stdout.flush()
+        except Exception as error:
+            if ctrl_c.pressed:  # a library has made another error of it
+                raise KeyboardInterrupt from error
+            raise
     except UsageError as error:
         return _fail(str(error), status=2)
     except Busy as error:
@@ -57,43 +77,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}")
-    except KeyboardInterrupt:
-        but = " without --overwrite" * ("--overwrite" in words)
-        say(f"Interrupted. The same command{but} goes on from what was saved.")
-        return 128 + signal.SIGINT
     return status or 0
 
 
-def _dispatch(words: list[str]) -> int | None:
-    match words:
-        case [] | ["-h" | "--help", *_] | ["help"]:
-            print(_overview())
-        case ["--version", *_]:
-            from importlib.metadata import version
-
-            print(f"tokenloom {version('tokenloom')}")
-        case ["help", name, *_]:
-            _dispatch([name, "--help"])
-        case [name, *rest] if name in COMMANDS:
-            return COMMANDS[name].execute(parser_for(name).parse(rest))
-        case [name, *_]:
-            hint = did_you_mean(name, [*COMMANDS, "--help", "--version"])
-            raise UsageError(
-                f'there is no command "{name}".{hint}\nThe commands are {listed(COMMANDS)}.'
-            )
-    return None
-
-
-def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{summary_of(name)}" for name in COMMANDS)
-    return (
-        "usage: tokenloom COMMAND ...\n\n"
-        "From raw text to a GPT-2 that writes.\n\n"
-        f"commands:\n{commands}\n\n"
-        "tokenloom COMMAND --help lists a command's options; tokenloom --version, the release."
-    )
-
-
 def _fail(message: str, status: int = 1) -> int:
+    from tokenloom.progress import say
+
     say("error: " + message.replace("\n", "\n       "))
     return status

@@ -26,8 +26,14 @@ def check_format(path: object, found: int, known: int) -> None:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no known word is close."""
-    close = get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    by_letters = {squashed(name): name for name in known}
+    close = get_close_matches(squashed(word), by_letters, n=1)
+    return f" Did you mean {by_letters[close[0]]}?" if close else ""
+
+
+def squashed(word: str) -> str:
+    """Without what people spell in several ways: letter case, dashes and underscores."""
+    return word.lower().replace("-", "").replace("_", "")
 
 
 def listed(words: Iterable[str], last: str = "and") -> str:

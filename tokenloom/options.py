@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenloom.errors import TokenloomError, did_you_mean, listed
+from tokenloom.mistyped import meant
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,19 @@ class Settings:
         return [_described(field, hints[field.name]) for field in dataclasses.fields(cls)]
 
     @classmethod
-    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any], **others: type["Settings"]) -> Self:
+        """`others` are the settings of other functions, to which a keyword may belong."""
         for key in values:
-            if key not in names:
-                raise TokenloomError(f'there is no option "{key}".{did_you_mean(str(key), names)}')
+            if key not in cls.names():
+                name, places = meant(key, cls.names(), {f: s.names() for f, s in others.items()})
+                hint = f" Did you mean {name}?" if name else ""
+                if places:
+                    hint = f" {name} is an option of {listed(places)}."
+                raise TokenloomError(f'there is no option "{key}".{hint}')
         return cls(**values)
 
     def result_values(self) -> dict[str, Any]:
@@ -121,7 +130,8 @@ def _checked(declared: Option, value: Any) -> Any:
 
 def _checked_item(declared: Option, value: Any) -> Any:
     def refusal(expected: str) -> TokenloomError:
-        return TokenloomError(f"{declared.flag} must be {expected}, not {value!r}.")
+        hint = did_you_mean(str(value), declared.choices)
+        return TokenloomError(f"{declared.flag} must be {expected}, not {value!r}.{hint}")
 
     if declared.kind is bool:
         if not isinstance(value, bool):

@@ -1,5 +1,6 @@
 """What an --augment value means."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,33 +29,49 @@ def parse(spec: Any) -> BuiltIn | Own:
     """NAME[:KEY=VALUE,...], FILE.py:NAME[:p=P], MODULE:NAME[:p=P] or a callable."""
     if not isinstance(spec, str):
         return Own(find_code(spec))
+    name, arguments = _parts(spec)
+    kind = BUILT_IN.get(name, BuiltIn)
+    values = _values(kind, arguments, spec)
+    try:
+        built = kind(**values)  # type: ignore[arg-type]
+    except TokenloomError as error:
+        raise TokenloomError(f"--augment {spec}: {str(error).removeprefix('--')}") from None
+    return built if name in BUILT_IN else Own(find_code(name), built.p)
+
+
+def check_spelling(spec: str) -> None:
+    """Refuse an unknown name or key, without opening any file."""
+    name, arguments = _parts(spec)
+    _values(BUILT_IN.get(name, BuiltIn), arguments, spec)
+
+
+def _parts(spec: str) -> tuple[str, str]:
+    """A built-in's name or the user's function, and what follows it."""
     name, _, arguments = spec.partition(":")
     if name in BUILT_IN:
-        return _built(BUILT_IN[name], arguments, spec)
+        return name, arguments
     if names_code(spec):
-        return Own(find_code(spec))
+        return spec, ""
     reference, _, arguments = spec.rpartition(":")
     if names_code(reference):
-        return Own(find_code(reference), _built(BuiltIn, arguments, spec).p)
+        return reference, arguments
+    hint = did_you_mean(re.split("[,= ]", name)[0], BUILT_IN)
     raise TokenloomError(
-        f'there is no augmenter "{name}".{did_you_mean(name, BUILT_IN)}\n'
-        f"Choose among {listed(BUILT_IN)}, or name your own as FILE.py:NAME."
+        f'there is no augmenter "{name}".{hint}\n'
+        f"Choose among {listed(BUILT_IN)}, as NAME or NAME:KEY=VALUE,..., or name your own as "
+        "FILE.py:NAME."
     )
 
 
-def _built(kind: type[BuiltIn], arguments: str, spec: str) -> BuiltIn:
-    keys = [option.name for option in kind.options()]
-    values = {}
+def _values(kind: type[BuiltIn], arguments: str, spec: str) -> dict[str, str]:
+    keys, values = kind.names(), {}
     for argument in filter(None, arguments.split(",")):
         key, equals, value = map(str.strip, argument.partition("="))
         if not equals or key not in keys or key in values:
-            hint = "" if key in keys else did_you_mean(key, keys)
+            hint = "" if key in keys else did_you_mean("p" if key[:4] == "prob" else key, keys)
             raise TokenloomError(
                 f'--augment {spec}: cannot use "{argument}".{hint}\n'
                 f"It takes {listed(keys)}, each once, as KEY=VALUE with commas between."
             )
         values[key] = value
-    try:
-        return kind(**values)  # type: ignore[arg-type]
-    except TokenloomError as error:
-        raise TokenloomError(f"--augment {spec}: {str(error).removeprefix('--')}") from None
+    return values

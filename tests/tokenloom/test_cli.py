@@ -1,11 +1,11 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 
 import pytest
 
+import tokenloom
 from tokenloom.commands import COMMANDS, parser_for
 
 TOKENLOOM = [sys.executable, "-m", "tokenloom"]
@@ -44,6 +44,16 @@ def test_every_command_is_listed_and_has_help(command, name):
         ("prepare a --out d --seq_len=8", "Did you mean --seq-len?"),
         ("train d --out r --batch 8", "Did you mean --batch-size?"),
         ("train d --out r --step 8", "there is no option --step."),
+        ("train d --out r -steps 8", "Did you mean --steps?"),
+        ("train d --out r --lr 1", "Did you mean --learning-rate?"),
+        ("train d --out r --epochs 3", "Did you mean --steps?"),
+        ("train d --out r --batchsize 8", "Did you mean --batch-size?"),
+        ("train d --output r", "Did you mean --out?"),
+        ("train d -o r", "Did you mean --out?"),
+        ("train d --out r --seq_len 8", "--seq-len is an option of prepare and stream."),
+        ("run r.yaml --lr 1", "write --set train.learning_rate=... or"),
+        ("generate m --prompt Once", "without a flag"),
+        ("evaluate m a", "Did you mean eval?"),
         ("train d", "required: --out"),
     ],
 )
@@ -56,6 +66,31 @@ def test_a_mistyped_command_line_is_refused_with_the_right_word(command, line, m
 def test_a_bad_value_is_refused_by_its_flag(command):
     error = command("train", "d", "--out", "r", "--steps", "ten", status=1).err
     assert error == "error: --steps must be a whole number, not 'ten'.\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("train d --out r --optimizer adam", "adamw"),
+        ("train d --out r --model smal", "small"),
+        ("train d --out r --precision bf16", "bfloat16"),
+        ("prepare a --out d --normalize nfkc", "NFKC"),
+        ("preview a --augment word-swap", "word_swap"),
+        ("preview a --augment typo=0.1", "typo"),
+        ("preview a --augment typo:probability=1", "p"),
+        ("preview a --augment typo:layout=QWERTZ", "qwertz"),
+    ],
+)
+def test_a_mistyped_value_is_refused_with_the_right_word(command, line, meant):
+    assert f"Did you mean {meant}?" in command(*line.split(), status=1).err
+
+
+@pytest.mark.parametrize(
+    ("keyword", "hint"), [("lr", "Did you mean learning_rate"), ("seq_len", "option of prepare")]
+)
+def test_a_mistyped_keyword_is_refused_with_the_right_word(keyword, hint):
+    with pytest.raises(tokenloom.TokenloomError, match=hint):
+        tokenloom.train("d", out="r", **{keyword: 1})
 
 
 def test_inputs_may_follow_flags():
@@ -83,24 +118,6 @@ def test_a_closed_pipe_ends_quietly(prepared):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
-
-
-def test_ctrl_c_ends_without_a_traceback(tmp_path):
-    os.mkfifo(tmp_path / "recipe.yaml")
-    with (
-        subprocess.Popen(
-            [*TOKENLOOM, "run", tmp_path / "recipe.yaml"],
-            stderr=subprocess.PIPE,
-            text=True,
-            # A shell's background job inherits an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        ) as process,
-        open(tmp_path / "recipe.yaml", "w"),  # returns once the command is reading
-    ):
-        process.send_signal(signal.SIGINT)
-        error = process.communicate(timeout=60)[1]
-    assert error.startswith("Interrupted.")
-    assert process.returncode == 130
 
 
 def test_documents_are_utf_8_in_any_locale(cli, prepared, sentences):

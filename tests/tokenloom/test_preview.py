@@ -16,6 +16,23 @@ def test_it_shows_the_copy_that_prepare_makes(command, tmp_path):
     assert f"  after   {copy}\n" in re.sub(r"\{\+|\+\}", "", shown)
 
 
+def test_it_cleans_as_prepare_does(command, tmp_path):
+    (path := tmp_path / "a.txt").write_text("short\nwrite to ada@example.com today\n")
+    options = [
+        "--document",
+        "line",
+        "--mask",
+        "email",
+        "--min-chars",
+        "9",
+        "--augment",
+        "typo:rate=0",
+    ]
+    shown = command("preview", path, *options)
+    assert re.findall("before  (.*)", shown.out) == ["write to <EMAIL> today"]
+    assert shown.err == "Cleaning dropped 1 as too short.\n"
+
+
 def test_an_endless_generator_is_shown_without_beam_or_tensorflow(tmp_path):
     (tmp_path / "own.py").write_text("def texts():\n    while True:\n        yield 'ab\\x1b'\n")
     code = (

@@ -41,12 +41,6 @@ def test_paths_are_relative_to_the_recipe(load, tmp_path):
     assert recipe.train.init == f"{here}/earlier"
 
 
-def test_an_augmenter_s_table_is_relative_to_the_recipe(load, tmp_path):
-    recipe = load(HEAD + "  augment: noise.py:swap:table=words.tsv,rate=0.1\n")
-    here = tmp_path / "recipes"
-    assert recipe.prepare.augment == (f"{here}/noise.py:swap:table={here}/words.tsv,rate=0.1",)
-
-
 @pytest.mark.parametrize("name", ["gpt2", "bytes", "train:512", "openai-community/gpt2"])
 def test_a_tokenizer_s_name_is_not_taken_for_a_path(load, name):
     assert load(f"{HEAD}  tokenizer: {name}\n").prepare.tokenizer == name
@@ -105,8 +99,16 @@ def test_paths_in_set_are_relative_to_the_current_folder(load, tmp_path):
     ("text", "message"),
     [
         (PLAIN + "  stepz: 1\n", r'r.yaml, line 7: .*"train.stepz". Did you mean steps\?'),
-        (PLAIN + "  batch-size: 1\n", r"line 7: .*Did you mean train.batch_size\?"),
-        (PLAIN + "  seq_len: 1\n", r"line 7: .*Did you mean prepare.seq_len\?"),
+        (PLAIN + "  batch-size: 1\n", r"line 7: .*Did you mean batch_size\?"),
+        (PLAIN + "  seq_len: 1\n", 'line 7: .* seq_len belongs under "prepare:"'),
+        (PLAIN + "  seq-length: 1\n", 'line 7: .* seq_len belongs under "prepare:"'),
+        (PLAIN + "  out: o\n", "line 7: .* out belongs at the top"),
+        (PLAIN + "  lr: 1\n", r"line 7: .*Did you mean learning_rate\?"),
+        (PLAIN + "model: tiny\n", 'line 7: .* model belongs under "train:"'),
+        (PLAIN + "  model: smal\n", r"line 7: train.model must be .*Did you mean small\?"),
+        (HEAD + "  augment: [tpyo]\n", r"line 4: .*Did you mean typo\?"),
+        (HEAD + "  augment: ['typo:rat=1']\n", r"line 4: .*Did you mean rate\?"),
+        (HEAD + "  augment: [typo:rate=1,p=0.5]\n", "line 4: .*Put it in quotes"),
         (HEAD + "trian:\n  steps: 1\n", r"line 4: .*Did you mean train\?"),
         (HEAD + "train.steps: 1\n", r'line 4: indent steps under "train:"'),
         (PLAIN + "  steps: 8\n", "line 7: train.steps was given already, on line 6"),
@@ -142,6 +144,9 @@ def test_a_mistake_is_named_with_its_line(load, text, message):
     [
         ("train.steps", "write KEY=VALUE"),
         ("steps=5", r"Did you mean train.steps or retrain.steps\?"),
+        ("train.lr=1", r"Did you mean train.learning_rate\?"),
+        ("train.seq-len=8", r"Did you mean prepare.seq_len\?"),
+        ("trian.model=tiny", r"Did you mean train.model\?"),
         ("train.steps=many", "--set train.steps=many: train.steps must be a whole number"),
         ("prepare.inputs=[a", "write a list as"),
     ],

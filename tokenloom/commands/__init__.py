@@ -8,6 +8,7 @@ from tokenloom.commands import (
     eval,
     export,
     generate,
+    init,
     inspect,
     models,
     prepare,
@@ -18,9 +19,12 @@ from tokenloom.commands import (
     stream,
     train,
 )
-from tokenloom.commands.arguments import Parser
+from tokenloom.commands.arguments import Parser, UsageError
+from tokenloom.errors import listed
+from tokenloom.mistyped import meant
 
 COMMANDS = {
+    "init": init,
     "run": run,
     "prepare": prepare,
     "stream": stream,
@@ -34,13 +38,64 @@ COMMANDS = {
     "retrain": retrain,
     "models": models,
 }
+_RESUMING = ("run", "prepare", "stream", "train", "retrain")
+_ALSO_CALLED = {
+    "evaluate": "eval",
+    "finetune": "train",
+    "sample": "generate",
+    "tokenize": "prepare",
+}
 
 
-def summary_of(name: str) -> str:
-    return (COMMANDS[name].__doc__ or "").partition("\n")[0]
+def dispatch(words: list[str]) -> int | None:
+    match words:
+        case [] | ["-h" | "--help", *_] | ["help"]:
+            print(_overview())
+        case ["--version", *_]:
+            from importlib.metadata import version
+
+            print(f"tokenloom {version('tokenloom')}")
+        case ["help", name, *_]:
+            dispatch([name, "--help"])
+        case [name, *rest] if name in COMMANDS:
+            return COMMANDS[name].execute(parser_for(name).parse(rest, _flags))
+        case [name, *_]:
+            likeliest = (
+                _ALSO_CALLED.get(name) or meant(name, [*COMMANDS, "--help", "--version"], {})[0]
+            )
+            hint = f" Did you mean {likeliest}?" if likeliest else ""
+            raise UsageError(
+                f'there is no command "{name}".{hint}\nThe commands are {listed(COMMANDS)}.'
+            )
+    return None
+
+
+def interrupted(words: list[str]) -> str:
+    """What is true of this command line after Ctrl-C."""
+    if not words or words[0] not in _RESUMING:
+        return "Interrupted."
+    if "--overwrite" in words and words[0] != "prepare":  # which replaces nothing until it is done
+        return "Interrupted. To keep what is saved, run it again without --overwrite."
+    return "Interrupted. The same command goes on from what was saved."
 
 
 def parser_for(name: str) -> Parser:
     parser = Parser(f"tokenloom {name}", COMMANDS[name].__doc__ or "")
     COMMANDS[name].add_arguments(parser)
     return parser
+
+
+def _flags() -> dict[str, list[str]]:
+    return {name: parser_for(name).flags for name in COMMANDS}
+
+
+def _overview() -> str:
+    lines = {name: (c.__doc__ or "").partition("\n")[0] for name, c in COMMANDS.items()}
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in lines.items())
+    return (
+        "usage: tokenloom COMMAND ...\n\n"
+        "From raw text to a GPT-2 that writes. To begin:\n\n"
+        "  tokenloom init YOUR_TEXT\n  tokenloom run recipe.yaml\n\n"
+        f"commands:\n{commands}\n\n"
+        "tokenloom COMMAND --help lists a command's options; tokenloom --version, the release."
+    )

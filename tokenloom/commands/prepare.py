@@ -6,22 +6,17 @@ The same command again resumes what was interrupted, adds what is new, and other
 from argparse import Namespace
 
 from tokenloom.commands import summaries
-from tokenloom.commands.arguments import Parser, settings_from
+from tokenloom.commands.arguments import INPUT_HELP, PREPARE_TITLES, Parser, settings_from
 from tokenloom.pipeline.settings import PrepareSettings
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s INPUT... --out DATASET [settings] [-- BEAM OPTIONS]"
-    parser.add_argument(
-        "inputs",
-        nargs="+",
-        metavar="INPUT",
-        help="a file, a folder, a glob, a gs:// or s3:// URL, or a generator as FILE.py:NAME",
-    )
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=INPUT_HELP)
     parser.add_argument(
         "--out", required=True, metavar="DATASET", help="the folder or gs:// URL to write"
     )
-    parser.add_settings(PrepareSettings)
+    parser.add_settings(PrepareSettings, **PREPARE_TITLES)
 
 
 def execute(arguments: Namespace) -> None:

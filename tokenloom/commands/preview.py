@@ -1,35 +1,41 @@
 """Show what --augment does to the first few documents. Nothing is written.
 
-Each copy is the first that `prepare` makes of that text with the same options and seed.
+Documents are cleaned as in `prepare`, and each copy is the first that it makes of that text with
+the same options and seed.
 """
 
 import os
 import sys
+import tempfile
 from argparse import Namespace
+from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 
-from tokenloom.commands.arguments import Parser, settings_from
-from tokenloom.errors import TokenloomError
+from tokenloom.commands.arguments import INPUT_HELP, Parser, settings_from
+from tokenloom.errors import TokenloomError, listed
 from tokenloom.options import option
-from tokenloom.pipeline.settings import TRAINED, ReadSettings
+from tokenloom.pipeline.settings import TRAINED, CleanSettings, PrepareSettings
 from tokenloom.progress import say
+
+_SPARE_ITEMS = 100  # of a generator, since some may be blank or dropped
 
 
 @dataclass(frozen=True)
-class PreviewSettings(ReadSettings):
+class PreviewSettings(CleanSettings):
     augment: tuple[str, ...] = option(
         (), "NAME[:KEY=VALUE,...] or FILE.py:NAME, as for prepare", metavar="SPEC"
     )
     count: int = option(3, "documents to show", minimum=1)
-    seed: int = option(0, "as for prepare", minimum=0, below=2**63)
+    seed: int = option(0, "decides the changes", minimum=0, below=2**63)
     tokenizer: str = option("gpt2", "as for prepare; only fim and resegment need it")
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s INPUT... --augment SPEC [settings]"
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="as for prepare")
-    parser.add_settings(PreviewSettings)
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=INPUT_HELP)
+    parser.add_settings(
+        PreviewSettings, document="reading", normalize="cleaning", augment="augmentation"
+    )
 
 
 def execute(arguments: Namespace) -> None:
@@ -39,7 +45,6 @@ def execute(arguments: Namespace) -> None:
 
     from tokenloom.diff import escaped, marked, shortened
     from tokenloom.pipeline.augment import Augmentation
-    from tokenloom.pipeline.reading import documents
     from tokenloom.pipeline.tokenizer import Tokenizer
 
     augmentation, tokenizer = Augmentation.from_specs(settings.augment, 1, settings.seed), None
@@ -52,11 +57,11 @@ def execute(arguments: Namespace) -> None:
                 )
             say(f"preview does not learn {settings.tokenizer}, so these tokens are bytes.")
         tokenizer = Tokenizer.load("bytes" if learned else settings.tokenizer)
-    # A few spare items, since a generator may yield blanks.
-    found = documents(arguments.inputs, settings, generator_items=settings.count + 10)
-    first = list(islice(found, settings.count))
+    first = _first_kept(arguments.inputs, settings)
     if not first:
-        raise TokenloomError("the input has no document to show. Name one that holds text.")
+        raise TokenloomError(
+            "the input has no document to show. Name one that holds text, or clean less."
+        )
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for text, source, line in first:
         place = f"{source}, line {line}"
@@ -71,3 +76,25 @@ def execute(arguments: Namespace) -> None:
         if tokenizer is not None and copy is not None:
             print(f"  tokens  {escaped(shortened(augmentation.show_tokens(text, 1, tokenizer)))}")
         print()
+
+
+def _first_kept(inputs: list[str], settings: PreviewSettings) -> list[tuple[str, str, int]]:
+    from tokenloom.pipeline.cleaning import Cleaning
+    from tokenloom.pipeline.dataset.storage import Storage
+    from tokenloom.pipeline.formats.source import Batch, Notes, Part, Source
+    from tokenloom.pipeline.reading import documents
+
+    shared = PrepareSettings(**{name: getattr(settings, name) for name in CleanSettings.names()})
+    kept, dropped = [], Counter[str]()
+    with tempfile.TemporaryDirectory() as folder:
+        cleaning = Cleaning.from_settings(shared, Storage(folder))
+        for text, source, line in documents(inputs, shared, settings.count + _SPARE_ITEMS):
+            (batch := Batch()).add(text, line)
+            cleaning.apply(shared, batch, Part(Source(source, source, 0, 0)), Notes())
+            kept += [(cleaned, source, line) for cleaned in batch.texts]
+            dropped.update(drop.reason.replace("_", " ") for drop in batch.drops)
+            if len(kept) == settings.count:
+                break
+    if dropped:
+        say(f"Cleaning dropped {listed(f'{n:,} as {why}' for why, n in dropped.items())}.")
+    return kept

@@ -7,7 +7,7 @@ import signal
 from argparse import Namespace
 from types import FrameType
 
-from tokenloom.commands.arguments import Parser, UsageError, settings_from
+from tokenloom.commands.arguments import PREPARE_TITLES, Parser, UsageError, settings_from
 from tokenloom.pipeline.streaming.settings import StreamSettings
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
@@ -24,7 +24,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="DATASET", help="the folder or gs:// URL to write"
     )
-    parser.add_settings(StreamSettings)
+    parser.add_settings(StreamSettings, **PREPARE_TITLES, flush_every="the service")
 
 
 def execute(arguments: Namespace) -> None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from tokenloom.progress import duration
 
 if TYPE_CHECKING:
-    from tokenloom.pipeline.preparing import PrepareResult
+    from tokenloom.pipeline.preparing import Prepared
     from tokenloom.trainer.scoring import Score
     from tokenloom.trainer.training import TrainResult
 
 
-def prepared(result: "PrepareResult") -> str:
+def prepared(result: "Prepared") -> str:
     commit, summary = result.commit, result.dataset.summary()
     if commit is None:
         title = f"{result.path} is up to date: its inputs hold nothing new."
@@ -39,8 +39,8 @@ def dataset_rows(summary: Mapping[str, Any]) -> dict[str, str]:
 
 
 def trained(result: "TrainResult") -> str:
-    steps = _count(result.steps, "step")
-    title = f"Trained {result.path} to {steps} in {duration(result.seconds)}."
+    steps = _count(result.step, "step")
+    title = f"Trained {result.path} to {steps} in {duration(result.wall_seconds)}."
     if not result.trained:
         title = f"{result.path} has its {steps} already. A larger --steps extends it."
     rows = {"parameters": f"{result.parameters:,}", "training loss": f"{result.loss:.3f}"}
@@ -48,7 +48,7 @@ def trained(result: "TrainResult") -> str:
         rows["validation loss"] = (
             f"{result.val_loss:.3f} ({result.val_bits_per_byte:.3f} bits per byte)"
         )
-    if result.best_step not in (None, result.steps):
+    if result.best_step not in (None, result.step):
         best = f"{result.path.rstrip('/')}/best"
         rows["best"] = f"{result.best_val_loss:.3f} at step {result.best_step:,}, kept as {best}"
     return table(title, rows | {"speed": f"{result.tokens_per_second:,.0f} tokens/s"})

@@ -25,7 +25,14 @@ def add_arguments(parser: Parser) -> None:
         metavar="RUN",
         help="a folder or gs:// URL for checkpoints and metrics",
     )
-    parser.add_settings(TrainSettings)
+    parser.add_settings(
+        TrainSettings,
+        model="the model",
+        dropout="learning",
+        precision="devices",
+        log_every="logs, checkpoints and evaluation",
+        follow="the run",
+    )
 
 
 def execute(arguments: Namespace) -> None:

@@ -4,7 +4,6 @@ Values are taken as they are spelled, and converted by the setting that they are
 named `no` or `2024` stays text, and `3e-4` is a number, whatever YAML would make of them.
 """
 
-import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,45 +13,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
-from tokenloom.errors import TokenloomError, did_you_mean, listed
-from tokenloom.options import Option, Settings
+from tokenloom.errors import TokenloomError
+from tokenloom.options import Settings
 from tokenloom.pipeline.settings import PrepareSettings
-from tokenloom.pipeline.usercode import names_code
+from tokenloom.recipe.keys import KEYS, OWN_KEYS, SECTIONS, suggestion
+from tokenloom.recipe.paths import anchored
+from tokenloom.recipe.syntax import parse, place_of
 from tokenloom.retraining.settings import RetrainSettings
 from tokenloom.trainer.generate_settings import GenerateSettings
 from tokenloom.trainer.settings import TrainSettings
 
-FORMAT = 1
-SECTIONS: dict[str, type[Settings]] = {
-    "prepare": PrepareSettings,
-    "train": TrainSettings,
-    "retrain": RetrainSettings,
-    "generate": GenerateSettings,
-}
-# Keys that are not settings: what the commands take as arguments.
-OWN_KEYS = {
-    "format": Option(f"the version of the recipe format, which is {FORMAT}", optional=True),
-    "out": Option("the folder or gs:// URL for all that is written", path=True),
-    "prepare.inputs": Option(
-        "the inputs of `prepare`; `retrain` can do without", path=True, repeatable=True
-    ),
-    "generate.prompts": Option(
-        "a sample is written for each (default: one, unprompted)", repeatable=True
-    ),
-}
-KEYS = OWN_KEYS | {
-    f"{section}.{option.name}": option
-    for section, settings in SECTIONS.items()
-    for option in settings.options()
-}
+__all__ = ["OWN_KEYS", "SECTIONS", "Recipe", "load_recipe"]
 
 _NULL = "tag:yaml.org,2002:null"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_PASTED = {
-    r"\t": "has a tab. Use spaces, not tabs",
-    r"\xa0": "has a no-break space (U+00A0). Type a plain space there",
-    r"^```": "is a Markdown fence. Delete it",
-}
 _FLAG = re.compile(r"--([a-z][a-z-]*)")
 
 S = TypeVar("S", bound=Settings)
@@ -86,13 +60,15 @@ def load_recipe(
     folder = Path(path).parent.resolve()
     entries = {
         key: _entry(key, node, place, folder)
-        for key, node, place in _leaves(_parse(Path(path).read_bytes(), path), path)
+        for key, node, place in _leaves(parse(Path(path).read_bytes(), path), path)
     }
     entries |= dict(map(_override, overrides))
     values = {key: entry.value for key, entry in entries.items()}
     for key, example in (("out", "out: my-model"), ("prepare.inputs", "inputs: [notes.txt]")):
         if not values.get(key) and (needs_inputs or key == "out"):
             raise TokenloomError(f'{path} does not give {key}. Add a line such as "{example}".')
+    if values.get("prepare.augment"):
+        _check_augmenters(entries["prepare.augment"])
     out = values["out"].rstrip("/")
     if "://" not in out:
         folder = Path(os.path.normpath(values["out"]))
@@ -110,64 +86,13 @@ def load_recipe(
     )
 
 
-def _parse(data: bytes, path: str) -> yaml.MappingNode:
-    boms = {
-        b"\xff\xfe\0\0": "utf-32",
-        b"\0\0\xfe\xff": "utf-32",
-        b"\xff\xfe": "utf-16",
-        b"\xfe\xff": "utf-16",
-    }
-    encoding = next((name for bom, name in boms.items() if data.startswith(bom)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-        root = yaml.compose(text, yaml.SafeLoader)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TokenloomError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise TokenloomError(
-            f"{path}, line {line}: YAML does not allow the character U+{error.character:04X}. "
-            "Save the file as plain UTF-8 text."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        raise TokenloomError(_syntax_error(error, text, path)) from None
-    except RecursionError:
-        raise TokenloomError(f"{path} is nested too deeply to be a recipe.") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise TokenloomError(
-            f"{path} is not a recipe, which is YAML with the keys out, prepare and train."
-        )
-    for key, value in root.value:  # before any other key, which a later format may have added
-        if key.value == "format" and value.value != str(FORMAT):
-            raise TokenloomError(
-                f"{_place(path, key)}: this tokenloom reads recipes of format {FORMAT} only. "
-                "For a later format, upgrade tokenloom."
-            )
-    return root
-
-
-def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> str:
-    line = error.problem_mark.line + 1 if error.problem_mark else 1
-    context = f"{error.context}: " if error.context else ""
-    if error.context_mark and error.context_mark.line + 1 != line:
-        context = f"{error.context} from line {error.context_mark.line + 1}: "
-    message = f"{path}, line {line}: this is not valid YAML ({context}{error.problem})."
-    # YAML may stumble some lines after the cause, and these causes are hard to see.
-    for number, content in reversed(list(enumerate(text.splitlines()[:line], 1))):
-        for pattern, advice in _PASTED.items():
-            if re.search(pattern, content.partition("#")[0]):
-                return f"{message}\nLine {number} {advice}."
-    return message
-
-
 def _leaves(
     mapping: yaml.MappingNode, path: str, prefix: str = ""
 ) -> Iterator[tuple[str, yaml.Node, str]]:
     """Each dotted key with its value and place."""
     lines: dict[str, int] = {}
     for name, node in mapping.value:
-        place = _place(path, name)
+        place = place_of(path, name)
         if not isinstance(name, yaml.ScalarNode):
             raise TokenloomError(f"{place}: a key must be a plain word.")
         key = prefix + name.value
@@ -188,10 +113,6 @@ def _leaves(
             )
 
 
-def _place(path: str, node: yaml.Node) -> str:
-    return f"{path}, line {node.start_mark.line + 1}"
-
-
 def _override(assignment: str) -> tuple[str, _Entry]:
     key, equals, text = assignment.partition("=")
     place = f"--set {assignment}"
@@ -208,7 +129,8 @@ def _override(assignment: str) -> tuple[str, _Entry]:
 
 def _entry(key: str, node: yaml.Node, place: str, folder: Path) -> _Entry:
     if key not in KEYS:
-        raise TokenloomError(f'{place}: there is no key "{key}".{_suggestion(key)}')
+        hint = suggestion(key, in_file=not place.startswith("--set "))
+        raise TokenloomError(f'{place}: there is no key "{key}".{hint}')
     option = KEYS[key]
 
     def scalar(item: yaml.Node) -> Any:
@@ -220,7 +142,7 @@ def _entry(key: str, node: yaml.Node, place: str, folder: Path) -> _Entry:
             )
         if option.kind is bool:
             return _BOOLEANS.get(item.value.lower(), item.value)
-        return _anchored(key, item.value, folder) if option.path and item.value else item.value
+        return anchored(key, item.value, folder) if option.path and item.value else item.value
 
     if node.tag == _NULL:
         if not (option.optional or option.repeatable):
@@ -234,45 +156,18 @@ def _entry(key: str, node: yaml.Node, place: str, folder: Path) -> _Entry:
     return _Entry([scalar(item) for item in items], place)
 
 
-def _suggestion(key: str) -> str:
-    section, _, name = key.rpartition(".")
-    name = name.lower().lstrip("-").replace("-", "_")
-    if elsewhere := [known for known in KEYS if known.rpartition(".")[2] == name]:
-        same = [known for known in elsewhere if known.rpartition(".")[0] == section]
-        return f" Did you mean {listed(same or elsewhere, 'or')}?"
-    if section in SECTIONS:
-        siblings = [known.partition(".")[2] for known in KEYS if known.startswith(f"{section}.")]
-        return did_you_mean(name, siblings) or f" Those of {section} are {listed(siblings)}."
-    top = [*(known for known in KEYS if "." not in known), *SECTIONS]
-    return did_you_mean(key.lower(), KEYS if section else top) or f" A recipe has {listed(top)}."
+def _check_augmenters(entry: _Entry) -> None:
+    """Here, where a mistyped one can be given its line."""
+    from tokenloom.pipeline.augment.specs import check_spelling
 
-
-def _anchored(key: str, value: str, folder: Path) -> str:
-    """The value with any path in it made absolute, so that it is the same from every folder."""
-
-    def anchor(path: str) -> str:
-        return os.path.normpath(folder / os.path.expanduser(path))
-
-    if "://" in value:
-        return value
-    if key == "prepare.augment":
-        value = re.sub(r"(?<=[:,]table=)[^,]+", lambda match: anchor(match[0]), value)
-        file, found, rest = value.partition(".py:")
-        return anchor(f"{file}.py") + f":{rest}" if found else value
-    if key in ("prepare.tokenizer", "train.init"):  # a name, unless it can only be a path
-        is_path = value.startswith((".", "~")) or value.endswith(".json")
-        return (
-            anchor(value)
-            if is_path or (value != "bytes" and os.path.exists(anchor(value)))
-            else value
-        )
-    if key in ("out", "retrain.dataset") or os.path.exists(anchor(value)):
-        return anchor(value)
-    if names_code(value) and ".py:" not in value:  # MODULE:NAME
-        return value
-    if glob.escape(value) != value:
-        folder = Path(glob.escape(str(folder)))  # only the user's own part is a pattern
-    return anchor(value)
+    for spec in entry.value:
+        try:
+            check_spelling(spec)
+        except TokenloomError as error:
+            message = str(error).removeprefix("--augment ")
+            if re.match(r"\w+=", spec):
+                message = f"YAML cuts an augmenter at the comma before {spec}. Put it in quotes."
+            raise TokenloomError(f"{entry.place}: {message}") from None
 
 
 def _settings(kind: type[S], section: str, entries: dict[str, _Entry], path: str) -> S:

@@ -1,0 +1,52 @@
+"""A terminal's Ctrl-C, at the moments when a plain KeyboardInterrupt is lost or never comes."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+PRESS = "import hashlib, os, signal, time\ndef press(): os.killpg(0, signal.SIGINT)\n"
+LIBRARY = PRESS + "try:\n    press(); time.sleep(0.1)\nexcept BaseException:\n    pass\n"
+MOMENTS = {
+    "plain code": "press()",
+    "an import that swallows it": "import library",
+    "a finalizer": "type('T', (), {'__del__': lambda self: (press(), time.sleep(1))})()",
+    "code that makes another error of it": "try: press(); time.sleep(1)\n"
+    "    except BaseException: raise RuntimeError",
+    "native code, twice": "import threading\n"
+    "    for delay in (0.2, 0.4): threading.Timer(delay, press).start()\n"
+    "    hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)",
+}
+
+
+def interrupted(folder, *words):
+    result = subprocess.run(
+        [sys.executable, "-m", "tokenloom", *words],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        start_new_session=True,
+        # A shell's background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert result.returncode == 130, result.stderr
+    return [line for line in result.stderr.splitlines() if not line.startswith("Stopping.")]
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_ctrl_c_ends_a_command_quietly_in(tmp_path, moment):
+    (tmp_path / "library.py").write_text(LIBRARY)
+    code = f"{PRESS}def texts():\n    {MOMENTS[moment]}\n    time.sleep(600)\n"
+    (tmp_path / "own.py").write_text(code)
+    assert interrupted(tmp_path, "init", "own.py:texts") == ["Interrupted."]
+    assert "recipe.yaml" not in os.listdir(tmp_path)
+
+
+def test_a_command_that_resumes_says_so(tmp_path):
+    (tmp_path / "own.py").write_text(f"{PRESS}def texts():\n    press(); time.sleep(600)\n")
+    words = ["prepare", "own.py:texts", "--out", "d", "--tokenizer", "bytes"]
+    (last_words,) = interrupted(tmp_path, *words)
+    assert last_words == "Interrupted. The same command goes on from what was saved."

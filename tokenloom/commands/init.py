@@ -1,0 +1,70 @@
+"""Write a commented recipe that suits your text.
+
+It samples the input, and chooses the tokenizer, the context, the model and the steps.
+"""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from tokenloom.commands.arguments import INPUT_HELP, Parser, settings_from
+from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.progress import say, warn
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s INPUT... [--out FILE] [settings]"
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=INPUT_HELP)
+    parser.add_argument(
+        "--out",
+        default="recipe.yaml",
+        metavar="FILE",
+        help="the recipe to write, which must not exist (default: recipe.yaml)",
+    )
+    parser.add_settings(ReadSettings, document="reading")
+
+
+def execute(arguments: Namespace) -> None:
+    given, file = settings_from(arguments, ReadSettings), arguments.out
+    if "://" in file or not os.path.basename(file) or os.path.isdir(file):
+        raise TokenloomError(f"--out must be a local file, such as recipe.yaml, not {file!r}.")
+    if os.path.lexists(file):
+        raise TokenloomError(f"{file} exists already. Delete it, or name another with --out.")
+
+    from tokenloom.init.choices import Choice, choose
+    from tokenloom.init.page import amount, recipe_text, run_command
+    from tokenloom.init.reading import settle
+    from tokenloom.init.sample import Sampler
+    from tokenloom.pipeline.inputs import list_inputs
+
+    listing = list_inputs(arguments.inputs)
+    if listing.skipped:
+        say(f"Skipped {listing.describe_skipped()}.")
+    with Sampler(listing) as sampler:
+        settings, sample, reasons = settle(sampler, given)
+    if sample.malformed:
+        warn(f"{len(sample.malformed):,} of the sampled records cannot be read. The first:")
+        say(f"  {sample.malformed[0]}.")
+    reading = [
+        Choice(option.name, value, reasons.get(option.name, ""))
+        for option in settings.options()
+        if (value := getattr(settings, option.name)) != option.default
+    ]
+    _create(Path(file), recipe_text(file, arguments.inputs, reading, sample, choose(sample)))
+    print(f"Wrote {file}, for {amount(sample)}.")
+    for key, value, reason in reading:
+        if reason:
+            print(f"Chose {key}: {value}, since {reason}.")
+    print(f"Next: {run_command(file)}")
+
+
+def _create(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(text.encode(errors="backslashreplace"))
+    except BaseException:  # Ctrl-C or a full disk: half a recipe must not stand in the way
+        path.unlink()
+        raise

@@ -1,0 +1,52 @@
+"""A recipe's paths are relative to the recipe."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from tokenloom.pipeline.usercode import names_code
+
+
+def anchored(key: str, value: str, folder: Path) -> str:
+    """The value with any path in it made absolute, so that it is the same from every folder."""
+
+    def anchor(path: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(path))
+
+    if "://" in value:
+        return value
+    if key == "prepare.augment":
+        value = re.sub(r"(?<=[:,]table=)[^,]+", lambda match: anchor(match[0]), value)
+        file, found, rest = value.partition(".py:")
+        return anchor(f"{file}.py") + f":{rest}" if found else value
+    if key in ("prepare.tokenizer", "train.init"):  # a name, unless it can only be a path
+        is_path = value.startswith((".", "~")) or value.endswith(".json")
+        return (
+            anchor(value)
+            if is_path or (value != "bytes" and os.path.exists(anchor(value)))
+            else value
+        )
+    if key in ("out", "retrain.dataset") or os.path.exists(anchor(value)):
+        return anchor(value)
+    if names_code(value) and ".py:" not in value:  # MODULE:NAME
+        return value
+    if glob.escape(value) != value:
+        folder = Path(glob.escape(str(folder)))  # only the user's own part is a pattern
+    return anchor(value)
+
+
+def spelled(item: str, folder: Path) -> str:
+    """An input of the command line as a recipe in `folder` names it: the inverse of `anchored`."""
+    path = os.path.expanduser(item)
+    exists = os.path.exists(path)
+    if "://" in item or (names_code(item) and ".py:" not in item and not exists):
+        return item
+    if os.path.isabs(path) and not Path(path).is_relative_to(folder):
+        return item
+    is_pattern = glob.has_magic(path) and not exists
+    escape = glob.escape if is_pattern else str
+    if ".." in Path(path).parts and not is_pattern:  # above a link is above what it points to
+        path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    relative = os.path.relpath(os.path.join(escape(os.getcwd()), path), escape(str(folder)))
+    return f"./{relative}" if relative.startswith("~") else relative
