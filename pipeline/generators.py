@@ -23,14 +23,14 @@ def stage(generator: Generator, path: str, limit: int | None = None) -> Source:
     """
     folder, name = os.path.split(path)
     if not (storage := Storage(folder)).exists(name):
-        storage.write_pieces(name, islice(_lines(generator), limit))
+        storage.write_pieces(name, islice(json_lines(generator), limit))
     source = generator.source
     return dataclasses.replace(
         file_source(path), name=source.name, validation=source.validation, digest=source.digest
     )
 
 
-def _lines(generator: Generator) -> Iterator[bytes]:
+def json_lines(generator: Generator) -> Iterator[bytes]:
     name, items = generator.source.name, generator.reference
     if isinstance(items, str):
         items = find_code(items).resolve()

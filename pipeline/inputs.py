@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from tokenloom.errors import TokenloomError, did_you_mean, listed
 from tokenloom.pipeline.dataset.lease import NAME as LEASE
 from tokenloom.pipeline.dataset.storage import WORK, scheme
+from tokenloom.pipeline.fingerprints import fingerprint, name_of
 from tokenloom.pipeline.formats import SUFFIXES, format_by_name
 from tokenloom.pipeline.formats.source import Source
 from tokenloom.pipeline.objects.files import stat
 from tokenloom.pipeline.trees import Disk, Listed, Tree, before_wildcard
-from tokenloom.pipeline.usercode import find_code, fingerprint, name_of, names_code
+from tokenloom.pipeline.usercode import find_code, names_code
 
 # Names that together tell a folder which tokenloom wrote.
 _OUTPUTS = {

@@ -1,4 +1,4 @@
-"""The user's own functions: finding them, sending them to workers, noticing edits, and blame."""
+"""The user's own functions: finding them, sending them to workers, and blame."""
 
 import ast
 import contextlib
@@ -9,7 +9,6 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -22,9 +21,9 @@ import cloudpickle
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.errors import TokenloomError, did_you_mean
+from tokenloom.pipeline.fingerprints import LIBRARIES, fingerprint, name_of
 
 _REFERENCE = re.compile(r"(?P<place>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = str(Path(__file__).parent)
 COPIES = "tokenloom-code-"  # begins the name of a worker's folder with copies of the user's files
 
@@ -112,7 +111,7 @@ def find_code(reference: Any) -> UserCode:
 
 def _home(module: str, file: str | None) -> tuple[str, str]:
     """A module's file and the folder that it is imported from, if it is the user's own."""
-    if not file or not file.endswith(".py") or file.startswith(_LIBRARIES):
+    if not file or not file.endswith(".py") or file.startswith(LIBRARIES):
         return "", ""
     path = Path(os.path.abspath(file))
     depth = module.count(".") + (path.stem == "__init__")
@@ -135,22 +134,11 @@ def blame(name: str, doing: str, error: BaseException) -> TokenloomError:
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(("<frozen", _OURS))
     ]
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)] or frames
     if own and not isinstance(error, SyntaxError):
         file = re.sub(f".*/{COPIES}[^/]*", "", own[-1].filename)
         message += f"\n{file}, line {own[-1].lineno}: {own[-1].line or ''}"
     return TokenloomError(message)
-
-
-def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
-def fingerprint(function: Any) -> str:
-    """Covers code and the constants that it refers to, but no list or dict: those hold state."""
-    return xxh3_64_hexdigest(repr(_described(function, set())).encode())
 
 
 @functools.lru_cache(maxsize=32)
@@ -204,7 +192,7 @@ def _sources(path: Path, root: Path) -> dict[Path, bytes]:
 def _pickle(function: Any) -> bytes:
     """By value where possible, since a worker may be unable to import the caller's module."""
     module = sys.modules.get(getattr(function, "__module__", ""))
-    if module and not (getattr(module, "__file__", None) or "").startswith(_LIBRARIES):
+    if module and not (getattr(module, "__file__", None) or "").startswith(LIBRARIES):
         cloudpickle.register_pickle_by_value(module)
         try:
             with contextlib.suppress(Exception):
@@ -218,44 +206,3 @@ def _pickle(function: Any) -> bytes:
             f"{name_of(function)} cannot be sent to workers: {error}.\n"
             "Pass a class instead, and make that object in its __init__."
         ) from None
-
-
-def _described(value: Any, seen: set[int]) -> Any:
-    if value is None or isinstance(value, str | bytes | int | float | complex | Path):
-        return value
-    if isinstance(value, re.Pattern):  # its repr stops at 200 characters
-        return value.pattern, value.flags
-    if isinstance(value, tuple):
-        return [_described(item, seen) for item in value]
-    if isinstance(value, frozenset):
-        return sorted(repr(_described(item, seen)) for item in value)
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, _described(value.co_consts, seen)
-    if not callable(value) or id(value) in seen:
-        return None
-    seen.add(id(value))
-    if isinstance(value, functools.partial):
-        parts = [value.func, value.args, *value.keywords.items()]
-    elif isinstance(value, types.MethodType):
-        parts = [value.__func__, *getattr(value.__self__, "__dict__", {}).items()]
-    elif hasattr(value, "__wrapped__"):
-        parts = [value.__wrapped__]
-    elif isinstance(value, types.FunctionType):
-        if value.__code__.co_filename.startswith(_LIBRARIES):
-            return value.__qualname__
-        cells = inspect.getclosurevars(value).nonlocals.values()
-        used = map(value.__globals__.get, _names_in(value.__code__))
-        keywords = (value.__kwdefaults__ or {}).items()
-        parts = [value.__code__, value.__defaults__, *keywords, *cells, *used]
-    else:  # a class, or an instance of one
-        fields = getattr(value, "__dict__", {}).items()
-        parts = [name_of(value), *(f for f in fields if callable(f[1]) or f[0][:1] != "_")]
-        parts += [] if inspect.isclass(value) else [type(value)]
-    return _described(tuple(parts), seen)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

@@ -16,13 +16,13 @@ from tokenloom.pipeline.cleaning import Cleaning
 from tokenloom.pipeline.dataset import Dataset, housekeeping, runs, snapshots
 from tokenloom.pipeline.dataset.schema import MANIFEST, Position, commit_name
 from tokenloom.pipeline.dataset.storage import Storage, StoreError
+from tokenloom.pipeline.fingerprints import name_of
 from tokenloom.pipeline.formats.source import Part
 from tokenloom.pipeline.job import Job, share_tokenizer
 from tokenloom.pipeline.reading import Task, make_tasks
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.stages.commit import Conflict
 from tokenloom.pipeline.tokenizer import Tokenizer
-from tokenloom.pipeline.usercode import name_of
 from tokenloom.pipeline.workers import WorkerDied
 from tokenloom.progress import warn
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.pipeline.usercode import fingerprint, name_of
+from tokenloom.pipeline.fingerprints import fingerprint, name_of
 
 _DEPTH = 4
 

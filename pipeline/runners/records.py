@@ -11,9 +11,9 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.errors import Busy, TokenloomError, check_format
 from tokenloom.pipeline.dataset.storage import Storage
+from tokenloom.pipeline.fingerprints import name_of
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.stages.commit import Conflict
-from tokenloom.pipeline.usercode import name_of
 
 FOLDER = ".tokenloom-remote"
 SUBMISSION = f"{FOLDER}/dataflow.json"

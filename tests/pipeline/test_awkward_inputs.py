@@ -8,11 +8,12 @@ import pytest
 from tokenloom import TokenloomError
 from tokenloom.pipeline.cleaning.masking import mask_ip
 from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.fingerprints import fingerprint
 from tokenloom.pipeline.formats.source import Notes, Part
 from tokenloom.pipeline.inputs import list_inputs
 from tokenloom.pipeline.reading import documents, read_batches, texts
 from tokenloom.pipeline.settings import ReadSettings
-from tokenloom.pipeline.usercode import find_code, fingerprint
+from tokenloom.pipeline.usercode import find_code
 
 
 @pytest.fixture
