@@ -1,7 +1,7 @@
 """Commits as one Arrow table, so that 100,000 of them are summed without an object for each."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from functools import cached_property, partial
 from itertools import takewhile
@@ -130,6 +130,13 @@ class History(Sequence[Commit]):
         shards, bands = self.records("shards"), self.records("bands")
         columns = shards["path"], shards["index"], bands["path"], self.table["blocks"]
         return {name for names in (*columns, self.entries("rejects")) for name in values_of(names)}
+
+
+def ranges(commits: Collection[int] | NDArray[np.int64]) -> list[list[int]]:
+    """Commits' numbers as inclusive [first, last] ranges. An array must be sorted."""
+    numbers = commits if isinstance(commits, np.ndarray) else np.array(sorted(commits), np.int64)
+    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    return [[int(stretch[0]), int(stretch[-1])] for stretch in stretches if len(stretch)]
 
 
 def values_of(column: pa.ChunkedArray) -> list[Any]:

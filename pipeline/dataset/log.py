@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from tokenloom.errors import TokenloomError
@@ -20,6 +19,7 @@ from tokenloom.pipeline.dataset.history import (
     digest_of_commit,
     missing,
     parsed,
+    ranges,
     read_commits,
     rows_of,
     values_of,
@@ -86,14 +86,14 @@ class Dataset:
     @property
     def ranges(self) -> list[list[int]]:
         """The numbers of the commits in view, as inclusive [first, last] ranges."""
-        return _ranges(self.commits.numbers)
+        return ranges(self.commits.numbers)
 
-    def only(self, ranges: Sequence[Sequence[int]]) -> Self:
-        """The view of those commits whose numbers lie in the inclusive [first, last] ranges."""
+    def only(self, spans: Sequence[Sequence[int]]) -> Self:
+        """The view of those commits whose numbers lie in the inclusive [first, last] spans."""
         numbers, kept = self.commits.numbers, np.zeros(len(self.commits), bool)
-        for first, last in ranges:
+        for first, last in spans:
             kept[np.searchsorted(numbers, first) : np.searchsorted(numbers, last, "right")] = True
-        parts = starmap(self.commits.between, _ranges(numbers[kept]))
+        parts = starmap(self.commits.between, ranges(numbers[kept]))
         return self._with(History.joined(parts), self.log)
 
     def refreshed(self, version: int | None = None) -> Self:
@@ -220,8 +220,3 @@ class Dataset:
         totals = {field: int(self._shards[field].to_numpy()[wanted].sum()) for field in fields}
         fill = totals["tokens"] / max(totals["rows"] * self.manifest.seq_len, 1)
         return {"shards": int(wanted.sum()), **totals, "fill": fill}
-
-
-def _ranges(numbers: NDArray[np.int64]) -> list[list[int]]:
-    stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
-    return [[int(stretch[0]), int(stretch[-1])] for stretch in stretches if len(stretch)]

@@ -95,6 +95,7 @@ def scripted(monkeypatch):
 
     def export(run, out):
         folder(out).write("config.json", folder(run).read("config.json"))
+        folder(out).clear_work()
 
     monkeypatch.setattr(cycle, "train", train)
     monkeypatch.setattr(cycle, "export", export)
@@ -169,7 +170,8 @@ def test_an_interrupted_cycle_keeps_to_its_commits_and_a_lost_pointer_is_mended(
 ):
     project.arrive(good(0))
     scripted.crash = KeyboardInterrupt
-    command("retrain", project.recipe, status=130)
+    with pytest.raises(KeyboardInterrupt):
+        command("retrain", project.recipe)
     project.arrive(good(1))
     scripted.crash = None
     assert "was interrupted" in command("retrain", project.recipe).err
@@ -180,6 +182,33 @@ def test_an_interrupted_cycle_keeps_to_its_commits_and_a_lost_pointer_is_mended(
     scripted.crash = cycle.Diverged("the loss is not finite at step 3: nan.\nTrain again.")
     assert "not finite at step 3" in command("retrain", project.recipe, status=3).out
     assert (project.current, project.models) == (1, [1])
+
+
+@pytest.mark.parametrize("keeps_links", [True, False])
+def test_a_copy_goes_on_by_itself_and_begins_an_interrupted_cycle_again(
+    project, command, scripted, tmp_path_factory, keeps_links
+):
+    project.arrive(good(0))
+    command("retrain", project.recipe)
+    project.arrive(good(1))
+    scripted.crash = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        command("retrain", project.recipe)
+    copy = shutil.copytree(project.out.parent, tmp_path_factory.mktemp("to") / "p", keeps_links)
+    scripted.crash = None
+    assert "was interrupted" not in command("retrain", copy / "recipe.yaml").err
+    assert (copy / "out/current").readlink() == Path("retrain/models/000002")
+    assert project.current == 1
+
+
+def test_another_model_in_the_place_of_the_link_is_left_alone(project, command, scripted):
+    project.arrive(good(0))
+    command("retrain", project.recipe)
+    (project.out / "current").unlink()
+    (project.out / "current").mkdir()
+    (project.out / "current/config.json").write_text("mine")
+    assert "is in the way" in command("retrain", project.recipe, status=1).err
+    assert (project.out / "current/config.json").read_text() == "mine"
 
 
 def test_cycles_exclude_each_other_and_another_dataset_is_refused(project, command, scripted):
@@ -211,7 +240,8 @@ def test_nothing_of_the_users_is_swept_and_nothing_of_ours_is_read(project, comm
 def test_a_backlog_replays_an_old_row_four_times_at_most(project, command, scripted):
     project.arrive(good(0))
     scripted.crash = KeyboardInterrupt
-    command("retrain", project.recipe, status=130)
+    with pytest.raises(KeyboardInterrupt):
+        command("retrain", project.recipe)
     shutil.rmtree(project.out / "dataset")  # which must not leave that cycle in the way
     scripted.crash = None
     command("retrain", project.recipe)

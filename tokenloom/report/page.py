@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset.storage import scheme
 from tokenloom.report import overview
 from tokenloom.report.curves import curves, history_of
 from tokenloom.report.data import datasets
@@ -17,23 +18,21 @@ from tokenloom.trainer.checkpoints import REPORT, RUN_FILE, is_run
 from tokenloom.trainer.remote import fetched
 from tokenloom.trainer.run import Run
 
-FILE = REPORT
-
 
 def write_report(run: str, out: str | None = None) -> Path:
     """By default the page goes into the run, or into the current folder if the run is a URL."""
-    if out is not None and "://" in out:
+    if out is not None and scheme(out):
         raise TokenloomError(f"a report is written to a local file, not to {out}.")
-    folder, is_remote = fetched(run), "://" in run
+    folder, is_remote = fetched(run), bool(scheme(run))
     if not is_run(folder):
         cause = f"is not a run: it has no {RUN_FILE}" if folder.exists() else "does not exist"
         way = "Name a folder that `tokenloom train` wrote."
         if is_run(folder / "run"):
             way = f"Did you mean {os.path.join(run, 'run')}?"
         raise TokenloomError(f"{run} {cause}.\n{way}")
-    path = Path(out or (FILE if is_remote else folder / FILE))
+    path = Path(out or (REPORT if is_remote else folder / REPORT))
     if path.is_dir():
-        raise TokenloomError(f"{path} is a folder. Name a file, such as --out {path / FILE}.")
+        raise TokenloomError(f"{path} is a folder. Name a file, such as --out {path / REPORT}.")
     page = _page(run if is_remote else os.path.abspath(run), folder)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")

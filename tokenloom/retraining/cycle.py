@@ -1,6 +1,7 @@
 """One cycle: prepare, train, judge, record. Killed at any point, the next one finishes it."""
 
 import contextlib
+import os
 from dataclasses import asdict, dataclass, replace
 
 import orjson
@@ -8,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.errors import Diverged, TokenloomError, check_format
 from tokenloom.pipeline.dataset import Dataset, is_dataset
+from tokenloom.pipeline.dataset.history import ranges
 from tokenloom.pipeline.inputs import NothingYet
 from tokenloom.pipeline.preparing import prepare
 from tokenloom.pipeline.reading import texts
@@ -15,15 +17,7 @@ from tokenloom.pipeline.runners import Detached
 from tokenloom.progress import say
 from tokenloom.recipe import Recipe
 from tokenloom.retraining import candidate, gate
-from tokenloom.retraining.ledger import (
-    FORMAT,
-    PROMOTED,
-    REFUSED,
-    Entry,
-    numbers,
-    ranges,
-    spelled,
-)
+from tokenloom.retraining.ledger import FORMAT, PROMOTED, REFUSED, Entry, numbers, spelled
 from tokenloom.retraining.shelf import Shelf
 from tokenloom.trainer.export import export
 from tokenloom.trainer.plan import batch_size
@@ -101,11 +95,14 @@ class _Cycle:
     def _pending(self, dataset: Dataset) -> _Pending:
         retrain = self._recipe.retrain
         given = self._recipe.train.result_values(), retrain.replay, retrain.steps
-        parts = [*given, retrain.learning_rate, dataset.fingerprint]
+        # The candidate's run knows the model that it began from by its place.
+        place = self._storage.root
+        place = place if self._storage.is_remote else ascii(os.path.realpath(place))
+        parts = [*given, retrain.learning_rate, dataset.fingerprint, place]
         return _Pending(self._number, dataset.version, xxh3_64_hexdigest(orjson.dumps(parts)))
 
     def _interrupted(self) -> Dataset | None:
-        """The dataset as that cycle saw it. After a change of recipe or model it is dropped."""
+        """The dataset as that cycle saw it. A change of recipe, model or place drops it."""
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             fields = orjson.loads(self._storage.read(_PENDING))
             check_format(self._storage.path(_PENDING), fields["format"], FORMAT)
@@ -162,7 +159,7 @@ class _Cycle:
             recipe.retrain,
             new.manifest.vocab_size,
         )
-        verdict.figures |= {"steps": result.steps, "training_loss": result.loss}
+        verdict.figures |= {"steps": result.step, "training_loss": result.loss}
         return verdict
 
     def _decide(self, dataset: Dataset, new: Dataset, verdict: gate.Verdict) -> Entry:
@@ -177,7 +174,7 @@ class _Cycle:
         if verdict.reasons:
             state = replace(state, held=ranges(numbers(before.held, new.ranges)))
             details = {"figures": figures, "reasons": verdict.reasons}
-            return shelf.ledger.append(REFUSED, new.ranges, state, **details)
+            return shelf.record(REFUSED, new.ranges, state, **details)
         export(self._storage.path(_CANDIDATE), shelf.path(number))
         known = {shelf.path(n): n for n in (before.current, *before.best.values()) if n}
         state = replace(
@@ -186,4 +183,4 @@ class _Cycle:
             best={text: known.get(model, number) for text, model in verdict.best.items()},
             accepted=ranges(numbers(before.accepted, new.ranges)),
         )
-        return shelf.ledger.append(PROMOTED, new.ranges, state, figures=figures)
+        return shelf.record(PROMOTED, new.ranges, state, figures=figures)

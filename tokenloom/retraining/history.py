@@ -3,15 +3,8 @@
 from dataclasses import replace
 
 from tokenloom.errors import TokenloomError, listed
-from tokenloom.retraining.ledger import (
-    PROMOTED,
-    RELEASED,
-    ROLLED_BACK,
-    Entry,
-    numbers,
-    ranges,
-    spelled,
-)
+from tokenloom.pipeline.dataset.history import ranges
+from tokenloom.retraining.ledger import PROMOTED, RELEASED, ROLLED_BACK, Entry, numbers, spelled
 from tokenloom.retraining.shelf import Shelf
 
 
@@ -41,7 +34,7 @@ def roll_back(shelf: Shelf, model: int | None) -> Entry:
             held=ranges(numbers(state.held, state.accepted) - accepted),
             released=ranges(numbers(state.released) - accepted),
         )
-        return shelf.ledger.append(ROLLED_BACK, ranges(numbers(state.accepted) - accepted), after)
+        return shelf.record(ROLLED_BACK, ranges(numbers(state.accepted) - accepted), after)
 
 
 def release(shelf: Shelf, number: int | None) -> Entry:
@@ -58,4 +51,4 @@ def release(shelf: Shelf, number: int | None) -> Entry:
         after = replace(
             state, held=ranges(held - freed), released=ranges(numbers(state.released) | freed)
         )
-        return shelf.ledger.append(RELEASED, ranges(freed), after)
+        return shelf.record(RELEASED, ranges(freed), after)

@@ -1,11 +1,10 @@
 """What has been decided. Each entry is one create-if-absent, and holds the whole state after it."""
 
 import dataclasses
-import itertools
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -46,18 +45,20 @@ class Entry:
 
 
 class Ledger:
+    """As of its first use, with what has been appended through it since."""
+
     def __init__(self, out: str) -> None:
         self.storage = Storage(os.path.join(out, FOLDER))
 
-    @property
+    @cached_property
     def length(self) -> int:
         names = self.storage.names("ledger")
         stems = (os.path.basename(name).removesuffix(".json") for name in names)
         return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
 
-    @property
+    @cached_property
     def state(self) -> State:
-        return self.entry(length).state if (length := self.length) else State()
+        return self.entry(self.length).state if self.length else State()
 
     def entry(self, number: int) -> Entry:
         path = self.storage.path(_name(number))
@@ -78,16 +79,12 @@ class Ledger:
         data = orjson.dumps(dataclasses.asdict(entry), option=orjson.OPT_APPEND_NEWLINE)
         if not self.storage.create({_name(entry.number): data}):
             raise Busy(f"another job has written {self.storage.path(_name(entry.number))}.")
+        self.length, self.state = entry.number, state
         return entry
 
 
 def numbers(*several: Ranges) -> set[int]:
     return {n for ranges in several for first, last in ranges for n in range(first, last + 1)}
-
-
-def ranges(commits: Iterable[int]) -> Ranges:
-    runs = itertools.groupby(enumerate(sorted(commits)), lambda pair: pair[1] - pair[0])
-    return [[run[0][1], run[-1][1]] for run in (list(group) for _, group in runs)]
 
 
 def spelled(commits: Ranges) -> str:

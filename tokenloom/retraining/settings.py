@@ -14,7 +14,9 @@ class RetrainSettings(Settings):
     )
     replay: float = option(0.5, "share of a cycle's rows that is old text", minimum=0, below=1)
     steps: int | None = option(
-        None, "of each cycle after the first (default: two passes over the new text)", minimum=1
+        None,
+        "steps of each cycle after the first (default: two passes over the new text)",
+        minimum=1,
     )
     learning_rate: float | None = option(
         None, "peak rate of each cycle after the first (default: as with --init)", minimum=0

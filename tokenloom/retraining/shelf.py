@@ -1,17 +1,19 @@
 """The promoted models, and the pointer to the current one. The ledger decides both."""
 
 import contextlib
+import filecmp
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import orjson
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset.storage import Storage, scheme
-from tokenloom.retraining.ledger import FOLDER, FORMAT, Ledger
+from tokenloom.retraining.ledger import FOLDER, FORMAT, Entry, Ledger, Ranges, State
 from tokenloom.trainer.checkpoints import sync
 from tokenloom.trainer.pretrained import CONFIG, CURRENT, POINTER
 
@@ -31,21 +33,24 @@ class Shelf:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other cycles out, and point at the ledger's model before and after."""
-        link = Path(self.out, CURRENT)
-        if not scheme(self.out) and link.exists() and not link.is_symlink():
-            raise TokenloomError(f"{link} is in the way of the link to the current model. Move it.")
+        """Keep other cycles out, and mend what a killed one left."""
         with self._storage.lock():
+            self.ledger = Ledger(self.out)  # another may have decided before the lock was ours
             self._claim()
+            self._clear_the_link_s_place()
             self._point()  # a kill may have come between a decision and its pointer
             self.remove(_name(self.ledger.length + 1))  # or between a model and its decision
             yield
-            self._point()
             self._storage.clear_work()
+
+    def record(self, decision: str, commits: Ranges, state: State, **details: Any) -> Entry:
+        """Enter a decision, and point at the model that is current after it."""
+        entry = self.ledger.append(decision, commits, state, **details)
+        self._point()
+        return entry
 
     def sweep(self, keep: int) -> None:
         """Delete all models but the last few, the current, the one before it and the best."""
-        self._point()
         state, names = self.ledger.state, self._storage.names("models")
         models = sorted(
             int(m[1]) for name in names if (m := re.fullmatch(r"models/(\d{6,})", name))
@@ -79,6 +84,16 @@ class Shelf:
                 "folder.\nGive the recipe another out."
             )
         self._storage.write(MARKER, b"")
+
+    def _clear_the_link_s_place(self) -> None:
+        """A copy made by `cp -L`, `scp` or zip has the model's files where the link was."""
+        link, current = Path(self.out, CURRENT), self.ledger.state.current
+        if scheme(self.out) or link.is_symlink() or not link.exists():
+            return
+        names, model = os.listdir(link) if link.is_dir() else None, self.path(current or 0)
+        if names is None or filecmp.cmpfiles(link, model, names, shallow=False)[0] != names:
+            raise TokenloomError(f"{link} is in the way of the link to the current model. Move it.")
+        shutil.rmtree(link)
 
     def _point(self) -> None:
         current = self.ledger.state.current
