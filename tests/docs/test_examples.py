@@ -1,9 +1,11 @@
-"""The five examples run, and the guide shows their code."""
+"""The examples run, and the guide shows their code."""
 
 import json
 import random
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 
 from tokenloom import GPT2, GPT2Config
+from tokenloom.recipe import load_recipe
 
 ROOT = Path(__file__).resolve().parents[2]
 NAMES = ["from_scratch", "fine_tune", "custom_loss", "from_generator", "classifier"]
@@ -79,3 +82,22 @@ def test_each_section_of_the_guide_quotes_its_example():
         assert blocks
         for block in blocks:
             assert "".join(block.split()) in "".join(source.split())  # lines break by depth
+
+
+def test_the_demo_trains_a_tokenizer_and_augments():
+    recipe = load_recipe(ROOT / "examples/quickstart.yaml")
+    assert recipe.inputs == [f"{ROOT}/examples/python_docs.py:documents"]
+    assert recipe.prepare.tokenizer.startswith("train:")
+    assert recipe.prepare.augment
+
+
+def test_the_demo_s_text_is_read_without_importing_what_it_documents():
+    script = (
+        "import json, runpy, sys\n"
+        "texts = list(runpy.run_path(sys.argv[1])['documents']())\n"
+        "assert json.dumps.__doc__.partition('\\n')[0] in ''.join(texts)\n"
+        "assert not {'antigravity', 'this', 'asyncio'} & set(sys.modules)\n"
+        "print(sum(map(len, texts)))\n"
+    )
+    words = [sys.executable, "-c", script, ROOT / "examples/python_docs.py"]
+    assert 1_500_000 < int(subprocess.check_output(words)) < 3_000_000
