@@ -23,14 +23,15 @@ class ReadSettings(Settings):
     )
     encoding: str | None = option(
         None,
-        "of files without a byte-order mark (default: UTF-8, UTF-16 or Windows-1252, as found)",
+        "the encoding of files without a byte-order mark "
+        "(default: UTF-8, UTF-16 or Windows-1252, as found)",
         metavar="NAME",
     )
     text_field: str | None = option(
-        None, "the field or column with the text; a.b is nested (default: text)", metavar="NAME"
+        None, "the field or column with the text; a.b is b within a (default: text)", metavar="NAME"
     )
     template: str | None = option(
-        None, 'joins several fields, as in "{prompt}\\n{reply}"', metavar="TEXT"
+        None, 'make the text from several fields, as in "{prompt}\\n{reply}"', metavar="TEXT"
     )
     id_field: str | None = option(
         None, "a field to keep in the index as the document's id", metavar="NAME"
@@ -56,7 +57,7 @@ class CleanSettings(ReadSettings):
     """How documents are changed or dropped before dedup."""
 
     normalize: str | None = option(
-        None, "Unicode normalisation", choices=("NFC", "NFKC", "NFD", "NFKD")
+        None, "bring the text into this Unicode form", choices=("NFC", "NFKC", "NFD", "NFKD")
     )
     mask: tuple[str, ...] = option(
         (), "replace such addresses with <EMAIL> or <IP>", choices=("email", "ip")
@@ -96,7 +97,9 @@ class PrepareSettings(CleanSettings):
         path=True,
         objects=True,
     )
-    seq_len: int = option(1024, "tokens per row", minimum=2, maximum=1 << 20)
+    seq_len: int = option(
+        1024, "tokens per row, and so a new model's context", minimum=2, maximum=1 << 20
+    )
     val_fraction: float | None = option(
         None,
         "share of documents for validation (default: 0.05, less above 40 MB; 0 with --val)",
@@ -113,7 +116,8 @@ class PrepareSettings(CleanSettings):
     )
     augment: tuple[str, ...] = option(
         (),
-        "NAME[:KEY=VALUE,...] or FILE.py:NAME; each copy passes through all, in order",
+        "an augmenter such as typo:rate=0.05, or yours as FILE.py:NAME; "
+        "each copy passes through all, in order",
         metavar="SPEC",
         path=True,
         objects=True,
@@ -131,7 +135,7 @@ class PrepareSettings(CleanSettings):
     )
     workers: int | None = option(
         None,
-        "processes (default: one per core, or one for a small job)",
+        "processes on this machine (default: one per core, or one for a small job)",
         minimum=1,
         affects_result=False,
     )
@@ -143,7 +147,7 @@ class PrepareSettings(CleanSettings):
     )
     beam_options: tuple[str, ...] = option(
         (),
-        "for Beam, such as --region=us-central1; on a command line, all that follows --",
+        "an option for Beam; on a command line, put them last instead, after a -- on its own",
         metavar="OPTION",
         affects_result=False,
     )

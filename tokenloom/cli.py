@@ -33,9 +33,7 @@ def launch() -> NoReturn:
             raise
         status = ending.code
     except KeyboardInterrupt:
-        erase = "\r\x1b[K" * sys.stderr.isatty()
-        with contextlib.suppress(OSError):  # Ctrl-C has ended the reader of a pipe too
-            print(erase + ctrl_c.message, file=sys.stderr)
+        ctrl_c.say(ctrl_c.message)
         status = STATUS
     if "tensorflow" not in sys.modules and status != STATUS:
         sys.exit(status)

@@ -21,8 +21,6 @@ from tokenloom.pipeline.tokenizer import Ids, Tokenizer
 from tokenloom.pipeline.usercode import blame
 from tokenloom.progress import warn
 
-_PREVIEW_ROW = 1024
-
 
 @dataclass
 class Copies:
@@ -75,12 +73,12 @@ class Augmentation:
         """After the text steps alone. None if one of them discards it."""
         return self._changed(text, self._rng(text.encode(), variant), lambda: place)
 
-    def show_tokens(self, text: str, variant: int, tokenizer: Tokenizer) -> str:
+    def show_tokens(self, text: str, variant: int, tokenizer: Tokenizer, row_length: int) -> str:
         """A copy after all steps, with a bar between tokens if they were resegmented."""
         tokenizer, rng = self.fitted(tokenizer), self._rng(text.encode(), variant)
         changed = self._changed(text, rng, lambda: "a document") or ""
         (ids,) = tokenizer.encode_batch([changed.encode()])
-        pieces = self._as_tokens(changed, ids, tokenizer, _PREVIEW_ROW, rng)
+        pieces = self._as_tokens(changed, ids, tokenizer, row_length, rng)
         if not any(isinstance(step, Resegment) for step in self.token_steps):
             return tokenizer.end_of_text.join(tokenizer.decode(piece.ids) for piece in pieces)
         return tokenizer.end_of_text.join("|".join(tokenizer.spell(p.ids)) for p in pieces)

@@ -15,9 +15,10 @@ MOMENTS = {
     "a finalizer": "type('T', (), {'__del__': lambda self: (press(), time.sleep(1))})()",
     "code that makes another error of it": "try: press(); time.sleep(1)\n"
     "    except BaseException: raise RuntimeError",
-    "native code, twice": "import threading\n"
-    "    for delay in (0.2, 0.4): threading.Timer(delay, press).start()\n"
+    "native code": "import threading; threading.Timer(0.2, press).start()\n"
     "    hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)",
+    "code that swallows the first": "try: press(); time.sleep(1)\n"
+    "    except BaseException: press()",
 }
 
 

@@ -40,13 +40,15 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return [flag for flag in self._option_string_actions if flag.startswith("--")]
 
-    def add_settings(self, settings: type[Settings], **titles: str) -> None:
+    def add_settings(self, settings: type[Settings], without: str = "", **titles: str) -> None:
         """Values stay text here: `Settings` converts and checks them, wherever they came from.
 
         Each of `titles` heads the help of the setting that it names, and of those declared next.
         """
         group = self.add_argument_group("settings")
         for option in settings.options():
+            if option.name == without:
+                continue
             if option.name in titles:
                 group = self.add_argument_group(titles[option.name])
             details: dict[str, Any] = {"action": "store_true"}
@@ -99,11 +101,12 @@ def _metavar(option: Option) -> str:
 
 
 def _help(option: Option) -> str:
-    notes = []
+    text, notes = option.help, []
     if option.choices and option.metavar:
-        notes.append(f"one of: {', '.join(option.choices)}")
-    if option.repeatable and "repeat" not in option.help:
+        what, bracket, default = text.partition(" (default")
+        text = f"{what}: {listed(option.choices, 'or')}{bracket}{default}"
+    if option.repeatable:
         notes.append("repeatable")
     if option.kind is not bool and option.default not in (None, ()):
-        notes.append(f"default: {option.default}")
-    return f"{option.help} ({'; '.join(notes)})" if notes else option.help
+        notes.append(f"default: {option.default}".removesuffix(".0"))
+    return f"{text} ({'; '.join(notes)})" if notes else text

@@ -8,8 +8,10 @@ from tokenloom.commands.arguments import Parser
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN --out FOLDER"
-    parser.add_argument("run", metavar="RUN", help="a folder that `train` wrote")
-    parser.add_argument("--out", required=True, metavar="FOLDER", help="the folder to write")
+    parser.add_argument("run", metavar="RUN", help="a folder or gs:// URL that `train` wrote")
+    parser.add_argument(
+        "--out", required=True, metavar="FOLDER", help="the folder or gs:// URL to write"
+    )
 
 
 def execute(arguments: Namespace) -> None:

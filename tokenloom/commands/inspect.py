@@ -12,7 +12,9 @@ from tokenloom.progress import say
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s DATASET [--json] [--verify] [--documents]"
-    parser.add_argument("dataset", metavar="DATASET", help="a folder that `prepare` wrote")
+    parser.add_argument(
+        "dataset", metavar="DATASET", help="a folder or gs:// URL that `prepare` wrote"
+    )
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
     parser.add_argument(
         "--verify", action="store_true", help="first read every shard and check its checksums"

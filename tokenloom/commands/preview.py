@@ -23,18 +23,23 @@ _SPARE_ITEMS = 100  # of a generator, since some may be blank or dropped
 @dataclass(frozen=True)
 class PreviewSettings(CleanSettings):
     augment: tuple[str, ...] = option(
-        (), "NAME[:KEY=VALUE,...] or FILE.py:NAME, as for prepare", metavar="SPEC"
+        (), "an augmenter such as typo:rate=0.05, or yours as FILE.py:NAME", metavar="SPEC"
     )
     count: int = option(3, "documents to show", minimum=1)
     seed: int = option(0, "decides the changes", minimum=0, below=2**63)
     tokenizer: str = option("gpt2", "as for prepare; only fim and resegment need it")
+    seq_len: int = option(1024, "as for prepare; only fim needs it", minimum=2, maximum=1 << 20)
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s INPUT... --augment SPEC [settings]"
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=INPUT_HELP)
     parser.add_settings(
-        PreviewSettings, document="reading", normalize="cleaning", augment="augmentation"
+        PreviewSettings,
+        without="id_field",
+        document="reading",
+        normalize="cleaning",
+        augment="augmentation",
     )
 
 
@@ -74,7 +79,8 @@ def execute(arguments: Namespace) -> None:
         if augmentation.text_steps:
             print(f"  after   {after}")
         if tokenizer is not None and copy is not None:
-            print(f"  tokens  {escaped(shortened(augmentation.show_tokens(text, 1, tokenizer)))}")
+            tokens = augmentation.show_tokens(text, 1, tokenizer, settings.seq_len)
+            print(f"  tokens  {escaped(shortened(tokens))}")
         print()
 
 

@@ -20,13 +20,14 @@ def add_arguments(parser: Parser) -> None:
 
 
 def add_recipe(parser: Parser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, such as `init` writes")
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="override a key, as in train.steps=500; a path here is relative to the current folder",
+        help="override a key, as in train.steps=500; a path here is relative to the current folder "
+        "(repeatable)",
     )
 
 

@@ -16,7 +16,7 @@ def add_arguments(parser: Parser) -> None:
         "data",
         nargs="+",
         metavar="DATASET[:WEIGHT]",
-        help="a folder that `prepare` wrote; several give rows in the ratio of their weights, "
+        help="what `prepare` wrote; several give rows in the ratio of their weights, "
         "each 1 by default",
     )
     parser.add_argument(
