@@ -3,12 +3,13 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.errors import TokenloomError
+
+if TYPE_CHECKING:  # `--help` imports this file
+    import numpy as np
+    from numpy.typing import NDArray
 
 NORM_EPSILON = 1e-5
 
@@ -28,46 +29,54 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class GPT2Config:
-    """Named as in transformers: `n_positions` is the context length and `n_embd` the width."""
+    """The size of a model, named as in transformers. It is frozen."""
 
-    vocab_size: int
-    n_positions: int
-    n_embd: int
-    n_layer: int
-    n_head: int
-    dropout: float = 0.0
+    vocab_size: int  # the number of token ids
+    n_positions: int  # the context length
+    n_embd: int  # the width, a multiple of `n_head`
+    n_layer: int  # transformer blocks
+    n_head: int  # attention heads
+    dropout: float = 0.0  # the rate on embeddings, attention and each block's outputs
 
     def __post_init__(self) -> None:
         for name in _SIZES:
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-                raise TokenloomError(f"{name} must be a whole number above 0, not {value!r}.")
-            object.__setattr__(self, name, int(value))
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         rate: Any = self.dropout
         if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
             raise TokenloomError(f"dropout must be at least 0 and below 1, not {rate!r}.")
         object.__setattr__(self, "dropout", float(rate))
-        if self.n_embd % self.n_head:
-            heads = max(count for count in range(1, self.n_head) if self.n_embd % count == 0)
-            raise TokenloomError(
-                f"a width (n_embd) of {self.n_embd} does not divide among {self.n_head} heads "
-                f"(n_head).\nUse a width that is a multiple of {self.n_head}, or {heads} heads."
-            )
+        check_heads(self.n_embd, self.n_head, "n_embd", "n_head")
 
     @property
     def parameters(self) -> int:
-        """How many numbers an export holds."""
+        """How many numbers a model of this size exports."""
         width = self.n_embd
         block = 12 * width**2 + 13 * width
         return (self.vocab_size + self.n_positions + 2) * width + self.n_layer * block
 
-    def _check_ids(self, ids: NDArray[np.integer]) -> None:
+    def _check_ids(self, ids: "NDArray[np.integer]") -> None:
         outside = ids[(ids < 0) | (ids >= self.vocab_size)]
         if outside.size:
             raise TokenloomError(
                 f"the token id {outside[0]} is outside the model's vocabulary, 0 to "
                 f"{self.vocab_size - 1}.\nUse the model's tokenizer, or a larger vocab_size."
             )
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """An argument from a Python caller, checked."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise TokenloomError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_heads(width: int, heads: int, width_name: str, heads_name: str) -> None:
+    if width % heads:
+        fitting = max(count for count in range(1, heads) if width % count == 0)
+        raise TokenloomError(
+            f"a width of {width} does not divide among {heads} heads.\n"
+            f"Set {heads_name} to {fitting}, or {width_name} to a multiple of {heads}."
+        )
 
 
 def from_hugging_face(fields: Mapping[str, Any], source: str) -> GPT2Config:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tokenloom.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import Dataset, is_dataset
+from tokenloom.pipeline.dataset.storage import scheme
 from tokenloom.pipeline.tokenizer import FIM_TOKENS, Tokenizer
 
 # Turns in the pattern, so shares are exact to 0.01%. Changing it changes the rows of stored runs.
@@ -88,7 +89,7 @@ def split_weight(argument: str) -> tuple[str, float]:
         weight = float(text)
     except ValueError:
         return argument, 1.0
-    if not colon or ("://" not in argument and is_dataset(argument)):
+    if not colon or (not scheme(argument) and is_dataset(argument)):
         return argument, 1.0
     if not 0 < weight < math.inf:
         raise TokenloomError(f"the weight of {path} must be a number above 0, not {text}.")

@@ -44,9 +44,7 @@ def make_plan(settings: TrainSettings, data: Mixture, init: Source | None) -> Pl
         config = dataclasses.replace(init.config, vocab_size=grown)
     _check_fills_a_batch(data, settings)
 
-    # Adam's best rate falls about as 1 / width. At GPT-2 small's this gives 5e-4, or 5e-5 to tune.
-    # Muon's updates are scaled to the size of Adam's, so the same rate serves both.
-    rate = round(3e-3 * min(128 / config.n_embd, 1) / (10 if init else 1), 8)
+    rate = default_rate(config, pretrained=init is not None)
     warmup = min(settings.steps // 10, 100)
     return Plan(
         config=dataclasses.replace(config, dropout=settings.dropout),
@@ -61,6 +59,14 @@ def make_plan(settings: TrainSettings, data: Mixture, init: Source | None) -> Pl
         # Weights that Adam has trained are tuned best by Adam.
         optimizer=settings.optimizer or ("adamw" if init else "muon"),
     )
+
+
+def default_rate(config: GPT2Config, pretrained: bool) -> float:
+    """Adam's best rate falls about as 1 / width. At GPT-2 small's this gives 5e-4, or 5e-5 to tune.
+
+    Muon's updates are scaled to the size of Adam's, so the same rate serves both.
+    """
+    return round(3e-3 * min(128 / config.n_embd, 1) / (10 if pretrained else 1), 8)
 
 
 def batch_size(settings: TrainSettings, seq_len: int) -> int:

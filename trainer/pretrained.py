@@ -115,6 +115,8 @@ def locate(name: Name) -> Source:
     if path.is_dir():
         folder = checkpoints.newest_checkpoint(path) if checkpoints.is_run(path) else path
         source = Source(str(folder), folder)
+    elif path.suffix == ".keras" and path.exists():
+        raise TokenloomError(f"{path} is a Keras file. Load it with keras.models.load_model.")
     elif path.exists():
         raise TokenloomError(f"{path} is a file. A model is a folder with a {CONFIG} in it.")
     elif not isinstance(name, str) or name.startswith(".") or _is_in_local_folder(path):

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from tokenloom.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import SPLITS, Dataset, Manifest
+from tokenloom.tokenizer_view import TokenizerView
 from tokenloom.trainer import order
 from tokenloom.trainer.blocks import Blocks
+from tokenloom.trainer.config import whole_number
 from tokenloom.trainer.mixture import Mixture, Part
 from tokenloom.trainer.noise import replace_tokens
 
@@ -38,14 +40,13 @@ def load_dataset(
     """
     if split not in SPLITS:
         raise TokenloomError(f"split must be {listed(SPLITS, 'or')}, not {split!r}.")
-    if batch_size < 1:
-        raise TokenloomError(f"batch_size must be at least 1, not {batch_size!r}.")
+    batch_size, seed = whole_number("batch_size", batch_size), whole_number("seed", seed, 0)
     if not 0 <= token_noise < 1:
         raise TokenloomError(f"token_noise must be at least 0 and below 1, not {token_noise!r}.")
     dataset = Dataset.open(path)
     dataset.check_sizes()
     batches = _epoch(dataset, split, batch_size, seed, token_noise)
-    batches.tokenizer = dataset.tokenizer  # by which `fit` checks the model's
+    batches.tokenizer = TokenizerView(dataset.tokenizer)  # by which `fit` checks the model's
     return batches
 
 

@@ -12,6 +12,7 @@ import orjson
 from tokenloom.errors import TokenloomError, check_format, listed
 from tokenloom.options import differences
 from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.dataset.storage import scheme
 from tokenloom.trainer import checkpoints
 from tokenloom.trainer.custom import Custom
 from tokenloom.trainer.mixture import Mixture, Part
@@ -172,7 +173,7 @@ def _given(settings: TrainSettings, custom: Custom) -> dict[str, Any]:
 
 def _named(data: Mixture) -> list[Named]:
     paths = (part.dataset.path for part in data.parts)
-    absolute = (path if "://" in path else os.path.abspath(path) for path in paths)
+    absolute = (path if scheme(path) else os.path.abspath(path) for path in paths)
     return [Named(path, part.weight) for path, part in zip(absolute, data.parts, strict=True)]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenloom.errors import TokenloomError
 from tokenloom.options import Settings, flag, option
+from tokenloom.trainer.config import check_heads
 
 
 class Shape(NamedTuple):
@@ -155,13 +156,7 @@ class TrainSettings(Settings):
                 )
         if self.tpu is not None and self.strategy not in ("auto", "tpu"):
             raise TokenloomError(f"--tpu cannot be used with --strategy {self.strategy}.")
-        shape = self.shape
-        if shape.width % shape.heads:
-            fitting = max(n for n in range(1, shape.heads) if shape.width % n == 0)
-            raise TokenloomError(
-                f"a width of {shape.width} cannot be divided among {shape.heads} heads.\n"
-                f"Use --heads {fitting}, or a --width that is a multiple of {shape.heads}."
-            )
+        check_heads(self.shape.width, self.shape.heads, "--width", "--heads")
 
     @property
     def preset(self) -> str:

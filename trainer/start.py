@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import is_dataset
+from tokenloom.pipeline.dataset.storage import scheme
 from tokenloom.progress import warn
 from tokenloom.trainer import checkpoints, metrics, pretrained
 from tokenloom.trainer.checkpoints import Checkpoint
@@ -45,7 +46,7 @@ def decide(out: str, folder: Path, data: Mixture, settings: TrainSettings, custo
     init = None if settings.init is None else pretrained.locate(settings.init)
     own = (folder / checkpoints.FOLDER).resolve()
     is_own = init and init.folder and init.folder.resolve().is_relative_to(own)
-    if is_own or ("://" in out and f"{settings.init}/".startswith(out.rstrip("/") + "/")):
+    if is_own or (scheme(out) and f"{settings.init}/".startswith(out.rstrip("/") + "/")):
         raise TokenloomError(
             f"--init {settings.init} is the run that --overwrite would delete. "
             "Choose another --out."
