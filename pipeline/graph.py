@@ -9,12 +9,10 @@ from typing import Protocol
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.runners.sdk import beam
 from tokenloom.pipeline.stages.commit import commit
-from tokenloom.pipeline.stages.match import match
+from tokenloom.pipeline.stages.order import StageFunction, grouped_stages
 from tokenloom.pipeline.stages.plan import plan
 from tokenloom.pipeline.stages.read import read
-from tokenloom.pipeline.stages.scatter import merge, scatter
-from tokenloom.pipeline.stages.write import write
-from tokenloom.pipeline.workers import StageFunction
+from tokenloom.pipeline.stages.scatter import scatter
 
 
 class Steps(Protocol):
@@ -29,7 +27,7 @@ class Steps(Protocol):
 
 
 def build(root: beam.Pipeline, steps: Steps, job: Job) -> None:
-    slices = (
+    elements = (
         root
         | "List" >> steps.tasks()
         | "Read" >> steps.stage(read)
@@ -37,20 +35,9 @@ def build(root: beam.Pipeline, steps: Steps, job: Job) -> None:
         | "Plan" >> steps.fan_out(plan)
         | "Scatter" >> steps.stage(scatter)
     )
-    if job.storage.is_remote:  # each slice is a request there, so many small ones are merged
-        slices = slices | "Group slices" >> beam.GroupByKey() | "Merge" >> steps.stage(merge)
-    if job.settings.dedup == "near":  # matches go on to their documents' buckets
-        slices = slices | "Group bands" >> beam.GroupByKey() | "Match" >> steps.stage(match)
-        if job.storage.is_remote:
-            slices = slices | "Group matches" >> beam.GroupByKey()
-            slices = slices | "Merge matches" >> steps.stage(merge)
-    (
-        slices
-        | "Shuffle" >> beam.GroupByKey()
-        | "Write" >> steps.stage(write)
-        | "Gather shards" >> Gather()
-        | "Commit" >> steps.stage(commit)
-    )
+    for name, stage in grouped_stages(job).items():  # ends with Write
+        elements = elements | f"Group for {name}" >> beam.GroupByKey() | name >> steps.stage(stage)
+    elements | "Gather shards" >> Gather() | "Commit" >> steps.stage(commit)
 
 
 class Gather(beam.PTransform):

@@ -27,14 +27,14 @@ from tokenloom.progress import say
 
 
 @dataclass(frozen=True)
-class PrepareResult:
+class Prepared:
     path: str
     dataset: Dataset
     commit: Commit | None  # None if nothing was new
     seconds: float
 
 
-def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> PrepareResult:
+def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepared:
     began = time.monotonic()
     if scheme(out) not in (None, "gs"):
         raise TokenloomError(f"--out must be a local folder or a gs:// URL, not {out}.")
@@ -68,7 +68,7 @@ def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepa
         housekeeping.sweep(storage)
         dataset = Dataset.open(out)
     commit = dataset.commits[number - 1] if number else None
-    return PrepareResult(out, dataset, commit, time.monotonic() - began)
+    return Prepared(out, dataset, commit, time.monotonic() - began)
 
 
 def _unread(

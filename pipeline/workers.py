@@ -17,12 +17,11 @@ from typing import Any, NamedTuple, Self
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.job import Job, shared_tokenizer
 from tokenloom.pipeline.reading import Task
+from tokenloom.pipeline.stages.order import StageFunction
 from tokenloom.pipeline.stages.read import read
 from tokenloom.pipeline.stages.tally import TALLIES
 from tokenloom.pipeline.stages.write import write
 from tokenloom.progress import Progress
-
-StageFunction = Callable[[Job, Any], Iterable[Any]]
 
 _SMALL_JOB = 4 << 20  # bytes of input that one process handles before others have started
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}

@@ -21,12 +21,12 @@ from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.stages import scatter
 from tokenloom.pipeline.stages.commit import commit
 from tokenloom.pipeline.stages.match import match
+from tokenloom.pipeline.stages.order import StageFunction
 from tokenloom.pipeline.stages.plan import Placed, plan
 from tokenloom.pipeline.stages.read import TaskRead, read
 from tokenloom.pipeline.stages.spill import gather
 from tokenloom.pipeline.stages.tally import Tally
 from tokenloom.pipeline.stages.write import write
-from tokenloom.pipeline.workers import StageFunction
 from tokenloom.pipeline.writer import Writer
 
 _BUCKET_BYTES = 64 << 20

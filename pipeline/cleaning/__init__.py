@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from tokenloom.pipeline import formats
 from tokenloom.pipeline.cleaning.exclusion import Exclusion
+from tokenloom.pipeline.cleaning.filtering import apply_filter
 from tokenloom.pipeline.cleaning.masking import MASKS
 from tokenloom.pipeline.cleaning.repetition import repetition_of
 from tokenloom.pipeline.dataset.storage import Storage
 from tokenloom.pipeline.formats.source import Batch, Notes, Part
 from tokenloom.pipeline.settings import PrepareSettings
-from tokenloom.pipeline.usercode import UserCode, blame, find_code
+from tokenloom.pipeline.usercode import UserCode, find_code
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,7 @@ class Cleaning:
             shares = repetition_of(batch.texts)
             batch.drop_where((shares > settings.max_repetition).tolist(), "repetitive")
         for code in self.filters:
-            keeps, unwanted = code.load(), list[str]()
-            for text, line in zip(batch.texts, batch.lines, strict=True):
-                try:
-                    unwanted.append("" if keeps(text) else code.name)
-                except (Exception, SystemExit) as error:
-                    place = (
-                        f"{part.source.name}, line {formats.lines_before(part, settings) + line}"
-                    )
-                    raise blame(code.name, f"on {place}", error) from error
-            batch.drop_where(unwanted, "filtered")
+            apply_filter(code, settings, batch, part)
 
 
 def _rewrite(batch: Batch, change: Callable[[str], str]) -> int:

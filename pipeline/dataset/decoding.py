@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from tokenloom.pipeline.dataset import index, runs, snapshots
-from tokenloom.pipeline.dataset.history import read_commits
+from tokenloom.pipeline.dataset import housekeeping, index, runs, snapshots
+from tokenloom.pipeline.dataset.history import missing, read_commits
 from tokenloom.pipeline.dataset.records import DamagedRecord, decode_row, split_records
-from tokenloom.pipeline.dataset.schema import Shard
+from tokenloom.pipeline.dataset.schema import Shard, commit_name
 
 if TYPE_CHECKING:
     from tokenloom.pipeline.dataset.log import Dataset
@@ -35,6 +35,11 @@ def decode_documents(dataset: "Dataset", split: str | None) -> Iterator[dict[str
 
 def verify(dataset: "Dataset") -> None:
     log = read_commits(dataset.storage, 1, len(dataset.log))
+    # Opening looks only a few commits past a gap, and a copy that broke off may lack many.
+    present = set(housekeeping.commit_numbers(dataset.storage))
+    for number in range(len(log) + 1, max(present, default=0)):
+        if number not in present and not dataset.storage.exists(commit_name(number)):
+            raise missing(dataset.storage, number)
     snapshots.verify(dataset.storage, log)
     dataset.check_sizes()
     _ = dataset.tokenizer  # checked against the manifest as it loads

@@ -1,11 +1,11 @@
 """Commits as one Arrow table, so that 100,000 of them are summed without an object for each."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, fields
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import orjson
@@ -54,7 +54,7 @@ SCHEMA = pa.schema(
 )
 
 
-class History(Sequence[Commit]):
+class History:
     """Commits in the order of their numbers, which may have gaps."""
 
     def __init__(self, table: pa.Table) -> None:
@@ -74,24 +74,12 @@ class History(Sequence[Commit]):
     def __len__(self) -> int:
         return len(self.table)
 
-    @overload
-    def __getitem__(self, at: int) -> Commit: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Commit]: ...
-    def __getitem__(self, at: int | slice) -> Commit | list[Commit]:
-        if isinstance(at, slice):
-            places = range(len(self))[at]
-            if places.step != 1:
-                return [self[place] for place in places]
-            return list(History(self.table.slice(places.start, len(places))))
+    def __getitem__(self, at: int) -> Commit:
         return next(iter(History(self.table.slice(range(len(self))[at], 1))))
 
     def __iter__(self) -> Iterator[Commit]:
         for batch in self.table.drop_columns(["digest", "block_index"]).to_batches(_AT_ONCE):
             yield from map(Commit.from_json, batch.to_pylist())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
 
     @cached_property
     def numbers(self) -> NDArray[np.int64]:

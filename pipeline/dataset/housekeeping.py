@@ -35,14 +35,14 @@ def claim(storage: Storage) -> None:
 
 def has_commits(storage: Storage) -> bool:
     """Unlike `is_dataset`, true of a damaged one too."""
-    return storage.exists(commit_name(1)) or bool(_commit_numbers(storage))
+    return storage.exists(commit_name(1)) or bool(commit_numbers(storage))
 
 
 def retire_commits(storage: Storage) -> None:
     """Newest first, so that whatever a kill leaves is an earlier version, whole."""
     derived = [*(span.name for span in snapshots.listed(storage)), *runs.listed(storage)]
     storage.each(storage.delete, derived)
-    for number in sorted(_commit_numbers(storage), reverse=True):
+    for number in sorted(commit_numbers(storage), reverse=True):
         storage.delete(commit_name(number))
     storage.delete(TOKENIZER)
     storage.delete(MANIFEST)  # last, as it marks the folder as ours
@@ -77,7 +77,7 @@ def sweep(storage: Storage) -> None:
     # second, or its commit in the log.
     names = [name for folder in _FOLDERS for name in storage.names(folder)]
     scratch = list(filter(None, map(_SCRATCH.fullmatch, storage.names(WORK))))
-    log, _ = snapshots.load(storage, max(_commit_numbers(storage), default=0))
+    log, _ = snapshots.load(storage, max(commit_numbers(storage), default=0))
     alive = {int(match[1]) for match in scratch} & {len(log) + 1}
     unnamed = filter(None, map(_WRITTEN.fullmatch, set(names) - log.files()))
     storage.each(storage.delete, [match[0] for match in unnamed if int(match[1]) not in alive])
@@ -90,5 +90,5 @@ def sweep(storage: Storage) -> None:
     storage.clear_work()
 
 
-def _commit_numbers(storage: Storage) -> list[int]:
+def commit_numbers(storage: Storage) -> list[int]:
     return [int(match[1]) for match in map(_COMMIT.fullmatch, storage.names("commits")) if match]

@@ -7,13 +7,14 @@ is several times as fast as building messages, and their order is fixed.
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
-from tokenloom.pipeline.dataset.packing import Packed
+from tokenloom.pipeline.dataset.packing import Integers, Packed
 
 BLOCK_ROWS = 128
 
@@ -33,25 +34,24 @@ class DamagedRecord(Exception):
 def encode_shard(packed: Packed) -> tuple[bytes, list[tuple[int, int, int]]]:
     """A shard's bytes, and the offset, size and row count of each of its blocks."""
     tokens = packed.tokens.astype(packed.tokens.dtype.newbyteorder("<"), copy=False)
-    lengths = list(map(_varint, packed.segment_lengths.tolist()))
-    previous = list(map(_varint, packed.segment_previous.tolist()))
-    starts = packed.row_starts.tolist()
-    records = []
-    for row, start, stop in zip(tokens, starts, starts[1:], strict=False):
-        features = (
-            _feature(b"tokens", _BYTES_LIST, row.tobytes()),
-            _feature(b"segment_lengths", _INT64_LIST, b"".join(lengths[start:stop])),
-            _feature(b"segment_previous", _INT64_LIST, b"".join(previous[start:stop])),
-        )
-        example = _field(1, sum(map(len, features))) + b"".join(features)
-        records.append(_header(len(example)) + example + _checksum(example))
+    data, width = memoryview(tokens.reshape(-1).view(np.uint8)), tokens[0].nbytes
+    pieces: list[bytes] = []
+    for at, lengths, previous in zip(
+        range(0, len(data), width),
+        _packed_varints(packed.segment_lengths, packed.row_starts),
+        _packed_varints(packed.segment_previous, packed.row_starts),
+        strict=True,
+    ):
+        header, first, second, third = _frame(width, len(lengths), len(previous))
+        example = b"".join((first, data[at : at + width], second, lengths, third, previous))
+        pieces += header, example, _checksum(example)
     blocks, offset = [], 0
-    for first in range(0, len(records), BLOCK_ROWS):
-        block = records[first : first + BLOCK_ROWS]
+    for start in range(0, len(pieces), 3 * BLOCK_ROWS):
+        block = pieces[start : start + 3 * BLOCK_ROWS]
         size = sum(map(len, block))
-        blocks.append((offset, size, len(block)))
+        blocks.append((offset, size, len(block) // 3))
         offset += size
-    return b"".join(records), blocks
+    return b"".join(pieces), blocks
 
 
 def split_records(shard: bytes) -> Iterator[bytes]:
@@ -87,11 +87,27 @@ def decode_row(example: bytes, token_dtype: str) -> Row:
     )
 
 
-def _feature(name: bytes, kind: int, payload: bytes) -> bytes:
-    return _feature_prefix(name, kind, len(payload)) + payload
+def _packed_varints(numbers: Integers, row_starts: Integers) -> list[bytes]:
+    """Each row's numbers, which fit 32 bits."""
+    shifted = numbers[:, None] >> np.arange(0, 42, 7)
+    continues = shifted[:, 1:] > 0
+    used = np.column_stack([np.ones(len(numbers), bool), continues[:, :-1]])
+    data = (shifted[:, :-1] & 127 | continues * 128).astype(np.uint8)[used].tobytes()
+    cuts = np.append(0, np.cumsum(used.sum(axis=1)))[row_starts]
+    return [data[start:stop] for start, stop in pairwise(cuts.tolist())]
 
 
 @lru_cache(maxsize=4096)
+def _frame(tokens: int, lengths: int, previous: int) -> tuple[bytes, bytes, bytes, bytes]:
+    """For payloads of these sizes: the record's header, and what precedes each in the Example."""
+    first = _feature_prefix(b"tokens", _BYTES_LIST, tokens)
+    second = _feature_prefix(b"segment_lengths", _INT64_LIST, lengths)
+    third = _feature_prefix(b"segment_previous", _INT64_LIST, previous)
+    size = len(first + second + third) + tokens + lengths + previous
+    start = _field(1, size)
+    return _header(len(start) + size), start + first, second, third
+
+
 def _feature_prefix(name: bytes, kind: int, size: int) -> bytes:
     """All of a map entry that precedes its payload, built from the inside out."""
     prefix = b""

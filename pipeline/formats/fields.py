@@ -18,6 +18,10 @@ _SHOWN_FIELDS = 30
 class NoSuchField(TokenloomError):
     """Its last line is advice about an option."""
 
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names  # of the fields that the file does have
+
 
 class Fields:
     def __init__(self, settings: ReadSettings) -> None:
@@ -84,7 +88,7 @@ class Fields:
         else:
             advice = f"Choose one with --text-field {example}."
         return NoSuchField(
-            f'{file} has no {noun} "{name}". Its {noun}s are {listed(shown)}.\n{advice}'
+            f'{file} has no {noun} "{name}". Its {noun}s are {listed(shown)}.\n{advice}', names
         )
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from functools import cached_property, partial
 
+import numpy as np
+
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.formats.compression import read_blocks
 from tokenloom.pipeline.formats.encoding import UTF8, Layout, is_windows_1252
@@ -46,10 +48,10 @@ class TextStream:
                     return  # no line begins in this part
                 block, skipping = (block[first_end:], False) if first_end else (b"", True)
             if cut := block.rfind(b"\n") + 1:
-                chunk = b"".join([*held, block[:cut]])
+                chunk = b"".join([*held, memoryview(block)[:cut]])
                 held, held_size = [], 0
                 first_line = self.notes.lines + 1
-                self.notes.lines += chunk.count(b"\n")
+                self.notes.lines += _count_lines(chunk)
                 yield first_line, chunk
             held.append(block[cut:])
             held_size += len(block) - cut
@@ -146,6 +148,11 @@ class TextStream:
                 f"{self.name}, line {line}: this is not valid {encoding} ({error.reason}).\n"
                 "The file is damaged or cut short, or needs another --encoding."
             ) from None
+
+
+def _count_lines(chunk: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
 
 
 def _without_first(blocks: Iterator[bytes], count: int) -> Iterator[bytes]:

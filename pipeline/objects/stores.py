@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset.bucket import Bucket, Entry
+from tokenloom.pipeline.dataset.storage import scheme
 from tokenloom.pipeline.objects.s3 import S3Bucket
 from tokenloom.pipeline.objects.stored import CRC32C, Stored
 
@@ -26,7 +27,7 @@ class Store(Protocol):
 
 def locate(url: str) -> tuple[Store, str]:
     """The bucket, and the key within it."""
-    kind = url.partition("://")[0]
+    kind = scheme(url)
     if kind not in ("gs", "s3"):
         raise TokenloomError(f"{url} is a URL, but neither gs:// nor s3://. Download it first.")
     match = _URL.fullmatch(url)

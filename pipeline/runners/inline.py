@@ -7,26 +7,20 @@ from typing import Any
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.reading import Task
 from tokenloom.pipeline.stages.commit import commit
-from tokenloom.pipeline.stages.match import match
+from tokenloom.pipeline.stages.order import StageFunction, grouped_stages
 from tokenloom.pipeline.stages.plan import plan
 from tokenloom.pipeline.stages.read import read
-from tokenloom.pipeline.stages.scatter import merge, scatter
-from tokenloom.pipeline.stages.write import write
-from tokenloom.pipeline.workers import StageFunction
+from tokenloom.pipeline.stages.scatter import scatter
 
 
 def run(job: Job, tasks: list[Task]) -> None:
     def each(stage: StageFunction, elements: Iterable[Any]) -> list[Any]:
         return [output for element in elements for output in stage(job, element)]
 
-    slices = each(scatter, plan(job, each(read, tasks)))
-    if job.storage.is_remote:
-        slices = each(merge, _grouped(slices))
-    if job.settings.dedup == "near":
-        slices = each(match, _grouped(slices))
-        if job.storage.is_remote:
-            slices = each(merge, _grouped(slices))
-    commit(job, each(write, _grouped(slices)))
+    elements = each(scatter, plan(job, each(read, tasks)))
+    for stage in grouped_stages(job).values():
+        elements = each(stage, _grouped(elements))
+    commit(job, elements)
 
 
 def _grouped(pairs: Iterable[tuple[int, Any]]) -> Iterable[tuple[int, list[Any]]]:

@@ -8,7 +8,7 @@ from tokenloom.pipeline import graph, workers
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.reading import Task
 from tokenloom.pipeline.runners.sdk import beam, hushed
-from tokenloom.pipeline.workers import StageFunction
+from tokenloom.pipeline.stages.order import StageFunction
 
 
 def run(job: Job, tasks: list[Task]) -> None:

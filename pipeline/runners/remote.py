@@ -13,7 +13,8 @@ from tokenloom.pipeline.runners import records
 from tokenloom.pipeline.runners.parcel import Parcel
 from tokenloom.pipeline.runners.sdk import beam, hushed, options_from
 from tokenloom.pipeline.stages.commit import Conflict, commit
-from tokenloom.pipeline.workers import StageFunction, WorkerDied
+from tokenloom.pipeline.stages.order import StageFunction
+from tokenloom.pipeline.workers import WorkerDied
 
 # Dask keeps as many partitions as the graph began with, and its shuffle costs about their square.
 _FEWEST_LANES, _MOST_LANES = 8, 256

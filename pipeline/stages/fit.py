@@ -22,7 +22,7 @@ def measure(tokenizer: Tokenizer, texts: Sequence[bytes], ids: Sequence[Ids]) ->
     )
     sample = texts[:: len(texts) // _DECODED_DOCUMENTS + 1]
     heads = list(map(_head, sample))
-    encoded = tokenizer.encode_batch([head.encode() for head in heads])
+    encoded = map(tokenizer.encode_quickly, heads)
     return Counter(
         bytes=sum(map(len, texts)),
         tokens=sum(map(len, ids)),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,6 @@ from tokenloom.pipeline.stages.spill import (
 )
 from tokenloom.pipeline.stages.tally import Tally
 from tokenloom.pipeline.streaming.faults import Fault, diagnose
-from tokenloom.pipeline.streaming.filtering import apply_filters
 from tokenloom.pipeline.streaming.settings import StreamSettings
 
 SPILL_WEIGHT = 24 << 20
@@ -133,11 +133,7 @@ def _cleaned(job: Job, part: Part, notes: Notes, result: TaskRead) -> Iterator[B
     try:
         for batch in read_batches(part, job.settings, notes):
             result.tally.read += len(batch.texts) + len(batch.drops)
-            if isinstance(job.settings, StreamSettings):
-                replace(job.cleaning, filters=()).apply(job.settings, batch, part, notes)
-                apply_filters(job.cleaning.filters, batch, part.source)
-            else:
-                job.cleaning.apply(job.settings, batch, part, notes)
+            job.cleaning.apply(job.settings, batch, part, notes)
             yield batch
         digest = None if part.stop else content_of(part.source)
         result.parts.append(PartRead(part.source, part.lines_before, notes.lines, digest))
@@ -224,6 +220,13 @@ class _Held:
                 "line": np.array(self.lines, np.int64)[order],
                 "id": pa.array(self.ids, pa.string()).take(order),
                 "validation": np.array([source.validation for source in self.known])[places],
-                "text": pa.array([self.texts[at] for at in order.tolist()], pa.large_binary()),
+                "text": _binary([self.texts[at] for at in order.tolist()]),
             }
         )
+
+
+def _binary(texts: list[bytes]) -> pa.Array:
+    """In one copy. `pa.array` copies again whenever its buffer grows."""
+    offsets = np.fromiter(accumulate(map(len, texts), initial=0), np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
+    return pa.Array.from_buffers(pa.large_binary(), len(texts), buffers)

@@ -36,7 +36,10 @@ def write(job: Job, group: tuple[int, Iterable[Any]]) -> list[Tally]:
 def _write_bucket(job: Job, bucket: int, members: list[Placed]) -> Tally:
     plan = members[0].plan
     documents = [member.spill for member in members if member.holds == "documents"]
-    table, rejects = deduplicate(job, gather(job.storage, documents))
+    table = gather(job.storage, documents)
+    # Out of the table, which is copied at every step.
+    texts, table = table["text"].to_pylist(), table.drop_columns("text")
+    table, rejects = deduplicate(job, table.append_column("place", [np.arange(len(texts))]))
     if matches := [member.spill for member in members if member.holds == "matches"]:
         table, near = drop_matched(table, gather(job.storage, matches))
         rejects += near
@@ -46,17 +49,22 @@ def _write_bucket(job: Job, bucket: int, members: list[Placed]) -> Tally:
     held_out |= table["validation"].to_numpy()
     for split, rows in (("train", ~held_out), ("val", held_out)):
         if rows.any():
-            _write_shard(
-                job, plan, bucket, split, table if rows.all() else table.filter(rows), tally
-            )
+            chosen = table.filter(rows)
+            its_texts = [texts[at] for at in chosen["place"].to_numpy().tolist()]
+            _write_shard(job, plan, bucket, split, chosen, its_texts, tally)
     return tally
 
 
 def _write_shard(
-    job: Job, plan: Plan, bucket: int, split: str, documents: pa.Table, tally: Tally
+    job: Job,
+    plan: Plan,
+    bucket: int,
+    split: str,
+    documents: pa.Table,
+    texts: list[bytes],
+    tally: Tally,
 ) -> None:
     tokenizer = shared_tokenizer(job.storage, plan.tokenizer)
-    texts = documents["text"].to_pylist()
     ids = tokenizer.encode_batch(texts)
     tally.fit += fit.measure(tokenizer, texts, ids)
     owners, variants, sizes = list(range(len(texts))), [0] * len(texts), list(map(len, texts))
@@ -65,7 +73,6 @@ def _write_shard(
         tally.copies += copies.counts
         owners, variants = owners + copies.owners, variants + copies.variants
         ids, sizes = ids + copies.ids, sizes + copies.text_bytes
-    del texts
 
     order = np.lexsort((variants, owners))
     entries = documents.select(["hash", "source", "line", "id"]).take(np.array(owners)[order])

@@ -118,7 +118,10 @@ def test_snapshots_stand_in_for_the_commits(out, touched):
     assert [entry.number for entry in views[1][0]] == [3, 4, 5, 6, 7, 8, 9, 11]
     assert views[1][1]["documents_read"] == 80
     assert plain.shards() == [shard for entry in plain.commits for shard in entry.shards]
-    assert (plain.commits[-1].number, [c.number for c in plain.commits[20:]]) == (23, [21, 22, 23])
+    assert (plain.commits[-1].number, [c.number for c in plain.log.between(21, 30)]) == (
+        23,
+        [21, 22, 23],
+    )
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -166,6 +169,14 @@ def test_a_lost_commit_is_not_taken_for_the_end(out, files_of):
         with pytest.raises(TokenloomError, match=r"20\.json is missing"):
             action(out)
     assert files_of(out) == before
+
+
+def test_verify_finds_a_gap_too_wide_to_be_seen_on_opening(out):
+    shutil.rmtree(out / "snapshots")
+    for number in range(3, 20):
+        (out / f"commits/{number}.json").unlink()
+    with pytest.raises(TokenloomError, match=r"/3\.json is missing"):
+        Dataset.open(out).verify()
 
 
 def test_verify_reads_the_commits_that_a_snapshot_covers(out):

@@ -20,7 +20,8 @@ TEXTS = [f"{sentence} {n}" for sentence in SENTENCES.values() for n in range(30)
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     out = tmp_path_factory.mktemp("learned")
-    return tokenloom.prepare(lambda: TEXTS, out, tokenizer="train:600").dataset.tokenizer
+    tokenloom.prepare(lambda: TEXTS, out, tokenizer="train:600")
+    return Tokenizer.load(out)
 
 
 @pytest.mark.parametrize("word", SENTENCES)

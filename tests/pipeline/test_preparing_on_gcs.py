@@ -12,6 +12,7 @@ from tokenloom.errors import Busy, TokenloomError
 from tokenloom.pipeline import preparing, runners
 from tokenloom.pipeline.dataset import Dataset, bucket, lease
 from tokenloom.pipeline.dataset.storage import WORK, Storage, StoreError
+from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.stages import plan, read, scatter
 from tokenloom.pipeline.stages.spill import gather, write_spill
 from tokenloom.pipeline.tokenizer import Tokenizer
@@ -176,8 +177,9 @@ def test_a_job_that_may_outlive_its_launcher_keeps_its_files(
 
     monkeypatch.setattr(runners, "check", lambda *_: None)
     monkeypatch.setattr(preparing, "Writer", lambda *both: Writer(*both, run))
+    source = write_jsonl(tmp_path / "a.jsonl", ["one"])
     with pytest.raises(ending, match="ended"):
-        there(write_jsonl(tmp_path / "a.jsonl", ["one"]), runner=runner)
+        preparing.prepare([str(source)], URL, PrepareSettings(tokenizer="bytes", runner=runner))
     assert (b"in use" in gcs.files("data").values()) == kept
 
 

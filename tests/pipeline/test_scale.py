@@ -13,7 +13,7 @@ from tokenloom.pipeline.formats.source import Part
 from tokenloom.pipeline.inputs import file_source
 from tokenloom.pipeline.runners import inline
 from tokenloom.pipeline.settings import PrepareSettings
-from tokenloom.pipeline.stages import plan, scatter
+from tokenloom.pipeline.stages import order, plan, scatter
 from tokenloom.pipeline.stages.tally import TALLIES
 from tokenloom.pipeline.writer import Writer
 
@@ -104,7 +104,7 @@ def test_matches_are_merged_on_their_way_to_the_buckets(
     class AsRemote(Storage):
         is_remote = True
 
-    def write(job, group, write=inline.write):
+    def write(job, group, write=order.write):
         if group[0] != TALLIES:
             slices.append(sum(member.holds == "matches" for member in group[1]))
         return write(job, group)
@@ -113,7 +113,7 @@ def test_matches_are_merged_on_their_way_to_the_buckets(
     source = write_jsonl(tmp_path / "a.jsonl", [*texts, *(f"{text} again" for text in texts)])
     monkeypatch.setattr(plan, "_buckets", lambda weight: 16)
     monkeypatch.setattr(scatter, "DIRECT_BUCKETS", 2)
-    monkeypatch.setattr(inline, "write", write)
+    monkeypatch.setattr(order, "write", write)
     settings = PrepareSettings(tokenizer="bytes", seq_len=64, val_fraction=0, dedup="near")
     writer = Writer(AsRemote(str(tmp_path / "merged")), settings, inline.run)
     writer.add(lambda _: [Part(file_source(str(source)))])

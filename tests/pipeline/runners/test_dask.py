@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tokenloom.errors import TokenloomError
+from tokenloom.pipeline.dataset import Dataset
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +94,8 @@ def expected(job, tmp_path_factory, files_of):
     import tokenloom
 
     out = tmp_path_factory.mktemp("local")
-    dataset = tokenloom.prepare(job[0], out, tokenizer="bytes", workers=1, **job[1]).dataset
+    tokenloom.prepare(job[0], out, tokenizer="bytes", workers=1, **job[1])
+    dataset = Dataset.open(out)
     assert len(dataset.shards("train")) > 3 and dataset.commits[0].dropped["near_duplicate"] > 50
     files = files_of(out, *RESULT)
     shutil.rmtree(out)

@@ -14,7 +14,6 @@ import pytest
 
 import tokenloom
 from tokenloom.errors import Busy, TokenloomError
-from tokenloom.pipeline import runners
 from tokenloom.pipeline.dataset import Dataset, runs, snapshots
 from tokenloom.pipeline.dataset.storage import WORK, Storage
 from tokenloom.pipeline.formats.source import Part, Source
@@ -167,7 +166,7 @@ def test_the_same_command_rejoins_and_then_adds_what_is_new(
         records.Submission(**vars(recorded()) | {"id": None}).write(Storage(OUT))
     put("b.jsonl", "two", "three")
     dataflow.on_create = lambda job: running.append(first["currentState"])
-    dataset = launch().dataset
+    dataset = Dataset.open(launch().path)
     assert running == ["JOB_STATE_DONE"]
     assert [commit.documents_read for commit in dataset.commits] == [2, 2]
     assert texts_of(dataset) == ["one", "three", "two"]
@@ -176,7 +175,7 @@ def test_the_same_command_rejoins_and_then_adds_what_is_new(
 
 def test_a_rejoined_overwrite_is_not_done_again(launch, leave_running, dataflow):
     leave_running(overwrite=True)
-    assert launch(overwrite=True).commit.documents_kept == 2
+    assert launch(overwrite=True).documents_added == 2
     assert len(dataflow.jobs) == 1
 
 
@@ -186,7 +185,8 @@ def test_an_overwrite_with_other_inputs_is_done_after_rejoining(
 ):
     leave_running(overwrite=first_overwrites)
     put("b.jsonl", "three")
-    assert texts_of(launch(inputs=f"{IN}/b.jsonl", overwrite=True).dataset) == ["three"]
+    launch(inputs=f"{IN}/b.jsonl", overwrite=True)
+    assert texts_of(Dataset.open(OUT)) == ["three"]
 
 
 def test_s3_needs_an_image_with_credentials(launch, dataflow):
@@ -202,20 +202,20 @@ def test_other_runners_keep_off_until_the_job_has_committed(leave_running, dataf
         tokenloom.prepare(IN, OUT, **QUICK)
     assert gcs.files("My_Data") == before
     dataflow.work_here(job)
-    assert tokenloom.prepare(IN, OUT, **QUICK).commit.documents_kept == 2
+    assert tokenloom.prepare(IN, OUT, **QUICK).documents_added == 2
 
 
 def test_a_job_that_the_service_has_forgotten_is_sent_again(launch, leave_running, dataflow):
     leave_running()
     dataflow.jobs[0] |= {"id": "gone", "currentState": "JOB_STATE_CANCELLED"}
-    assert launch().commit.number == 1
+    assert Dataset.open(launch().path).version == 1
     assert len(dataflow.jobs) == 2
 
 
-def test_a_template_launcher_does_not_wait(launch, dataflow, gcs):
+def test_a_template_launcher_does_not_wait(launch, dataflow, gcs, capsys):
     flex = ["--runner=DataflowRunner", "--template_location=gs://bucket/flex/job_object"]
-    with pytest.raises(runners.Detached, match="gs://bucket/flex/job_object"):
-        launch(*flex, "--job_name=monday", runner="local")
+    assert launch(*flex, "--job_name=monday", runner="local") is None
+    assert "gs://bucket/flex/job_object" in capsys.readouterr().err
     assert not dataflow.jobs
     job = json.loads(gcs.files("flex")["job_object"])
     dataflow.jobs.append(job := job | {"id": "flex", "currentState": "JOB_STATE_RUNNING"})
@@ -231,8 +231,7 @@ def test_each_template_launch_tidies_up_after_the_last(launch, dataflow, gcs, mo
     monkeypatch.setattr(runs, "_GROWTH", 1)
     for day in range(3):
         put(f"{day}.jsonl", f"day {day}")
-        with pytest.raises(runners.Detached):
-            launch("--template_location=gs://bucket/flex/job", f"--job_name=day-{day}")
+        assert launch("--template_location=gs://bucket/flex/job", f"--job_name=day-{day}") is None
         job = json.loads(gcs.files("flex")["job"])
         dataflow.jobs.append(job := job | {"id": str(day), "currentState": "JOB_STATE_RUNNING"})
         dataflow.work_here(job)
