@@ -13,9 +13,9 @@ import orjson
 import safetensors
 import safetensors.numpy
 
-from tokenloom.errors import TokenloomError, listed
+from tokenloom.errors import TokenloomError, check_format, listed
 from tokenloom.hub import hub_file
-from tokenloom.pipeline.dataset.storage import Storage, scheme
+from tokenloom.pipeline.dataset.storage import Storage
 from tokenloom.pipeline.tokenizer import Tokenizer
 from tokenloom.trainer import checkpoints, remote
 from tokenloom.trainer.config import GPT2Config, from_hugging_face, to_hugging_face
@@ -32,6 +32,7 @@ _GENERATION_CONFIG = "generation_config.json"
 
 # What `retrain` keeps in its folder: a link to the promoted model, and a file that names it.
 CURRENT, POINTER = "current", "current.json"
+POINTER_FORMAT = 1
 
 _PREFIX = "transformer."
 _EMBEDDING = "wte.weight"
@@ -109,8 +110,9 @@ def locate(name: Name) -> Source:
     run, _, last = os.fspath(name).rstrip("/").rpartition("/")
     if last == checkpoints.BEST and checkpoints.is_run(parent := remote.fetched(run or ".")):
         name = checkpoints.best_checkpoint(parent)
-    if last == CURRENT and scheme(run) and Storage(run).exists(POINTER):  # a bucket has no links
-        name = Storage(run).path(orjson.loads(Storage(run).read(POINTER))["model"])
+    # A bucket has no links, and many ways to copy a folder drop them.
+    if last == CURRENT and not os.path.isdir(name) and Storage(run or ".").exists(POINTER):
+        name = _promoted(Storage(run or "."))
     path = remote.fetched(os.fspath(name))
     if path.is_dir():
         folder = checkpoints.newest_checkpoint(path) if checkpoints.is_run(path) else path
@@ -195,6 +197,16 @@ def write_folder(
             **dict.fromkeys(("bos_token", "eos_token", "pad_token"), tokenizer.end_of_text),
         }
         _write_json(folder / _TOKENIZER_CONFIG, settings)
+
+
+def _promoted(out: Storage) -> str:
+    path = out.path(POINTER)
+    try:
+        fields = orjson.loads(out.read(POINTER))
+        check_format(path, fields["format"], POINTER_FORMAT)
+        return out.path(fields["model"])
+    except (ValueError, KeyError, TypeError):
+        raise TokenloomError(f"{path} is damaged. `tokenloom retrain` writes it again.") from None
 
 
 def _is_in_local_folder(path: Path) -> bool:

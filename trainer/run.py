@@ -74,13 +74,17 @@ class Run:
     plan: Plan
     datasets: list[Named]
     phases: list[Phase]
-    init_folder: str | None  # where --init pointed, so that any spelling of that path is the same
+    init_paths: list[str]  # where --init pointed. A path that shares one of these is the same.
     format: int = FORMAT
 
     @classmethod
-    def new(cls, settings: TrainSettings, custom: Custom, plan: Plan, data: Mixture) -> Self:
+    def new(
+        cls, settings: TrainSettings, custom: Custom, plan: Plan, data: Mixture, out: str
+    ) -> Self:
         phase = Phase(0, [Feed.of(number, part) for number, part in enumerate(data.parts)])
-        return cls(_given(settings, custom), plan, _named(data), [phase], _init_folder(settings))
+        return cls(
+            _given(settings, custom), plan, _named(data), [phase], _init_paths(settings, out)
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -90,7 +94,7 @@ class Run:
         ]
         datasets = [Named(**named) for named in fields["datasets"]]
         plan = Plan.from_json(fields["plan"])
-        return cls(fields["settings"], plan, datasets, phases, fields["init_folder"])
+        return cls(fields["settings"], plan, datasets, phases, fields["init_paths"])
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -128,7 +132,7 @@ class Run:
         for name, value in self._defaults().items():
             if stored[name] in (None, value) and wanted[name] == value:
                 stored[name] = value  # spelling out a default changes nothing
-        if self.init_folder and self.init_folder == _init_folder(settings):
+        if set(self.init_paths) & set(_init_paths(settings, out)):
             stored["init"] = wanted["init"]
         if changes := differences(stored, wanted) + self._changed_data(data):
             raise TokenloomError(
@@ -177,8 +181,12 @@ def _named(data: Mixture) -> list[Named]:
     return [Named(path, part.weight) for path, part in zip(absolute, data.parts, strict=True)]
 
 
-def _init_folder(settings: TrainSettings) -> str | None:
-    """RUN/best is no folder itself, so this asks about its parent too."""
+def _init_paths(settings: TrainSettings, out: str) -> list[str]:
+    """Its real path, however it is spelled, and the way there from the run, should both move."""
     init = settings.init or ""
-    local = os.path.isdir(init) or os.path.isdir(os.path.dirname(init))
-    return os.path.realpath(init) if local else None
+    # RUN/best is no folder itself, so this asks about its parent too.
+    is_local = os.path.isdir(init) or os.path.isdir(os.path.dirname(init))
+    paths = [os.path.realpath(init)] if is_local else []
+    if (is_local or scheme(init)) and scheme(init) == scheme(out):
+        paths.append(os.path.relpath(init, out))
+    return paths

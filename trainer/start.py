@@ -51,7 +51,8 @@ def decide(out: str, folder: Path, data: Mixture, settings: TrainSettings, custo
             f"--init {settings.init} is the run that --overwrite would delete. "
             "Choose another --out."
         )
-    return Start(Run.new(settings, custom, make_plan(settings, data, init), data), weights=init)
+    plan = make_plan(settings, data, init)
+    return Start(Run.new(settings, custom, plan, data, out), weights=init)
 
 
 def make_way(copy: WorkingCopy, start: Start) -> None:

@@ -185,7 +185,7 @@ def test_an_interrupted_cycle_keeps_to_its_commits_and_a_lost_pointer_is_mended(
 
 
 @pytest.mark.parametrize("keeps_links", [True, False])
-def test_a_copy_goes_on_by_itself_and_begins_an_interrupted_cycle_again(
+def test_a_copy_goes_on_by_itself_and_finishes_an_interrupted_cycle(
     project, command, scripted, tmp_path_factory, keeps_links
 ):
     project.arrive(good(0))
@@ -196,7 +196,7 @@ def test_a_copy_goes_on_by_itself_and_begins_an_interrupted_cycle_again(
         command("retrain", project.recipe)
     copy = shutil.copytree(project.out.parent, tmp_path_factory.mktemp("to") / "p", keeps_links)
     scripted.crash = None
-    assert "was interrupted" not in command("retrain", copy / "recipe.yaml").err
+    assert "was interrupted" in command("retrain", copy / "recipe.yaml").err
     assert (copy / "out/current").readlink() == Path("retrain/models/000002")
     assert project.current == 1
 

@@ -18,7 +18,7 @@ from tokenloom.trainer.settings import TrainSettings
 
 def begun(dataset):
     settings, data = TrainSettings(**OPTIONS), Mixture([Part(dataset)])
-    return Run.new(settings, Custom(), make_plan(settings, data, None), data)
+    return Run.new(settings, Custom(), make_plan(settings, data, None), data, "run")
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def folder(model, tmp_path):
 def test_a_saved_model_comes_back_the_same(model, folder):
     loaded, ids = GPT2.from_pretrained(folder), np.arange(8)[None]
     assert loaded.config == CONFIG
-    assert loaded.tokenizer.sha256 == model.tokenizer.sha256
+    assert loaded._tokenizer.sha256 == model._tokenizer.sha256
     np.testing.assert_array_equal(loaded(ids), model(ids))
 
 

@@ -79,7 +79,7 @@ def test_sigterm_saves_and_the_same_command_ends_with_the_same_weights(data, ref
 def test_the_same_command_again_does_nothing(data, copy):
     before = contents(copy)
     result = run(data, copy, log_every=1, warmup_steps=3, model="tiny", optimizer="muon")
-    assert (result.trained, result.steps) == (False, 30)
+    assert (result.trained, result.step) == (False, 30)
     assert result.val_loss == logged(copy)[-1]["val_loss"]
     assert contents(copy) == before
 
@@ -129,6 +129,20 @@ def test_init_starts_from_a_runs_weights_and_overwrite_drops_the_old_run(
 
     respelled = TrainSettings(init=os.path.relpath(reference), steps=1, learning_rate=0)
     assert not train([str(tmp_path / "unsplit")], str(copy), respelled).trained
+
+
+def test_a_run_resumes_after_it_has_moved_with_the_model_that_it_began_from(data, copy, tmp_path):
+    def tune(project, base="base"):
+        settings = TrainSettings(init=tmp_path / project / base, steps=1, debug=True)
+        return train([str(data)], str(tmp_path / project / "run"), settings)
+
+    for name in ("base", "other"):
+        shutil.copytree(copy, tmp_path / "project" / name)
+    assert tune("project").trained
+    (tmp_path / "project").rename(tmp_path / "moved")
+    assert not tune("moved").trained
+    with pytest.raises(TokenloomError, match="holds a different run"):
+        tune("moved", "other")
 
 
 def test_a_run_cannot_overwrite_its_own_starting_point(data, copy):

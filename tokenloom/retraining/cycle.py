@@ -1,7 +1,6 @@
 """One cycle: prepare, train, judge, record. Killed at any point, the next one finishes it."""
 
 import contextlib
-import os
 from dataclasses import asdict, dataclass, replace
 
 import orjson
@@ -95,14 +94,11 @@ class _Cycle:
     def _pending(self, dataset: Dataset) -> _Pending:
         retrain = self._recipe.retrain
         given = self._recipe.train.result_values(), retrain.replay, retrain.steps
-        # The candidate's run knows the model that it began from by its place.
-        place = self._storage.root
-        place = place if self._storage.is_remote else ascii(os.path.realpath(place))
-        parts = [*given, retrain.learning_rate, dataset.fingerprint, place]
+        parts = [*given, retrain.learning_rate, dataset.fingerprint]
         return _Pending(self._number, dataset.version, xxh3_64_hexdigest(orjson.dumps(parts)))
 
     def _interrupted(self) -> Dataset | None:
-        """The dataset as that cycle saw it. A change of recipe, model or place drops it."""
+        """The dataset as that cycle saw it. A change of recipe or model drops it."""
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             fields = orjson.loads(self._storage.read(_PENDING))
             check_format(self._storage.path(_PENDING), fields["format"], FORMAT)

@@ -13,9 +13,9 @@ import orjson
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset.storage import Storage, scheme
-from tokenloom.retraining.ledger import FOLDER, FORMAT, Entry, Ledger, Ranges, State
+from tokenloom.retraining.ledger import FOLDER, Entry, Ledger, Ranges, State
 from tokenloom.trainer.checkpoints import sync
-from tokenloom.trainer.pretrained import CONFIG, CURRENT, POINTER
+from tokenloom.trainer.pretrained import CONFIG, CURRENT, POINTER, POINTER_FORMAT
 
 MARKER = ".tokenloom-retrain"  # says that the folder is ours, and so is all that is swept from it
 
@@ -100,7 +100,7 @@ class Shelf:
         if current is None:
             return
         target, out = f"{FOLDER}/{_name(current)}", Storage(self.out)
-        data = orjson.dumps({"format": FORMAT, "model": target}, option=orjson.OPT_APPEND_NEWLINE)
+        data = orjson.dumps({"format": POINTER_FORMAT, "model": target}) + b"\n"
         if not out.exists(POINTER) or out.read(POINTER) != data:
             if scheme(self.out):
                 out.write(POINTER, data)
