@@ -1,0 +1,203 @@
+"""Write tests/release/VERSION: a small project of this release, which every later one must open.
+
+    .venv/bin/python tests/release/make.py
+
+Run it as the last step before a release. A folder that has been released is never written again.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import random
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tokenloom
+from tokenloom.cli import main
+from tokenloom.pipeline.dataset import runs, snapshots
+from tokenloom.pipeline.dataset.storage import Storage
+from tokenloom.pipeline.streaming import batches, delivered
+
+RECIPE = """\
+format: 1
+out: out
+prepare:
+  inputs: [text]
+  tokenizer: train:280
+  seq_len: 32
+  val_fraction: 0.2
+  id_field: id
+  dedup: near
+  filter: [mine.py:is_final]
+  augment: [typo]
+  max_reject_fraction: 0.2
+train:
+  layers: 1
+  heads: 2
+  width: 8
+  steps: 60
+  batch_size: 8
+  optimizer: muon
+  learning_rate: 0.03
+  precision: float32
+  log_every: 5
+  checkpoint_every: 30
+  sample_tokens: 0
+retrain:
+  min_tokens: 50
+  min_val_tokens: 50
+  steps: 4
+  learning_rate: 0.001
+generate:
+  prompts: [The weaver]
+  max_new_tokens: 4
+"""
+FILTER = 'def is_final(text):\n    return not text.startswith("Draft")\n'
+STOPPED_AT = 30
+ONLY_PREPARE = "--set=retrain.min_tokens=1000000"
+# Commits and runs store full paths. Linux's name for the current folder is the same on any machine.
+HERE = "/proc/self/cwd"
+ANCHORED = [f"--set=out={HERE}/out", f"--set=prepare.inputs={HERE}/text"]
+
+WHO = ["The weaver", "A dyer", "The spinner", "Her niece Zoë", "The tailor"]
+DOES = ["weaves", "dyes", "spins", "sells", "mends", "folds"]
+WHAT = ["red wool", "fine silk", "grey linen", "a warm coat", "the long scarf"]
+WHEN = ["at dawn", "in winter", "by the river", "on market day", "all night"]
+
+
+def document(seed, sentences=2):
+    rng = random.Random(seed)
+    parts = (WHO, DOES, WHAT, WHEN)
+    return " ".join(" ".join(map(rng.choice, parts)) + "." for _ in range(sentences))
+
+
+def arrive(name, texts, more=""):
+    lines = [json.dumps({"id": f"{name}-{n}", "text": text}) for n, text in enumerate(texts)]
+    Path(f"text/{name}.jsonl").write_text("\n".join(lines) + "\n" + more)
+
+
+def command(*words, status=0):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as output:
+        ended = main(words)
+    assert ended == status, f"{words} ended with {ended}"
+    return output.buffer.getvalue().decode()
+
+
+def documents_of(dataset):
+    lines = command("inspect", dataset, "--documents").splitlines()
+    return sorted(map(json.loads, lines), key=lambda one: (one["id"], one["variant"]))
+
+
+def rows_of(dataset, split):
+    """How many rows the reader gives, and a digest of them that does not depend on their order."""
+    rows = []
+    for inputs, targets, weights in tokenloom.load_dataset(dataset, batch_size=8, split=split):
+        columns = [inputs[name] for name in ("input_ids", "position_ids", "segment_ids")]
+        for *values, real in zip(*map(np.asarray, (*columns, targets, weights)), strict=True):
+            if real.any():
+                rows.append([one[real > 0].tolist() for one in values])
+    digest = hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest()
+    return {"count": len(rows), "sha256": digest}
+
+
+def losses_of(run):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return {str(line["step"]): line["loss"] for line in lines}
+
+
+def loss_of(model):
+    return json.loads(command("eval", model, "text/1.jsonl", "--json"))["loss"]
+
+
+def last_logits_of(file):
+    import keras
+
+    _ = tokenloom.GPT2, tokenloom.GPT2Classifier  # which registers them with Keras
+    model = keras.models.load_model(file)
+    logits = np.asarray(model([model.tokenizer.encode("The weaver dyes")]))
+    return logits.ravel()[-3:].tolist()
+
+
+def _make_project():
+    """Four commits: the first model's, one that is promoted, one that is held, and one untried."""
+    Path("text").mkdir()
+    Path("recipe.yaml").write_text(RECIPE)
+    Path("mine.py").write_text(FILTER)
+    long = document("long", 12)
+    arrive("1", [long, *map(document, range(20))])
+    command("run", "recipe.yaml", *ANCHORED)
+    command("retrain", "recipe.yaml", *ANCHORED)
+
+    dropped = [document(0), f"{long} Yes.", "Draft: not yet.", ""]
+    arrive("2", [*dropped, *map(document, range(20, 24))], more='{"text": "cut sho\n')
+    command("retrain", "recipe.yaml", *ANCHORED)
+    arrive("3", [random.Random(seed).randbytes(40).hex().upper() for seed in range(3)])
+    command("retrain", "recipe.yaml", *ANCHORED, status=3)
+    arrive("4", map(document, range(300, 304)))
+    command("retrain", "recipe.yaml", *ANCHORED, ONLY_PREPARE)
+
+    tokenloom.GPT2.from_pretrained("out/model").save("model.keras")
+    tokenloom.GPT2Classifier.from_pretrained("out/model", 3).save("classifier.keras")
+    return long
+
+
+@contextlib.contextmanager
+def _deriving_early():
+    """Three commits make a snapshot and merged runs, where a real dataset needs sixteen."""
+    with mock.patch.multiple(runs, FAN_IN=3, _GROWTH=1), mock.patch.object(snapshots, "TIERS", [3]):
+        yield
+
+
+def _leave_a_stream_s_state():
+    """Without the command, which would need a Pub/Sub server and a kill at the right moment."""
+    storage = Storage("stream")
+    batches.write_batch(storage, [batches.Message("waiting", b"The loom is still.")])
+    delivered.Delivered(storage, (), 1).add("ab", delivered.keys_of(["committed"]))
+    storage.clear_work()
+
+
+def _stop_the_run():
+    """Leave what a kill just after the first checkpoint would have left."""
+    run = Path("out/run")
+    shutil.rmtree(max((run / "checkpoints").iterdir()))
+    lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    kept = [line for line in lines if json.loads(line)["step"] <= STOPPED_AT]
+    (run / "metrics.jsonl").write_text("".join(kept))
+    # These two name the machine, and nothing reads them.
+    shutil.rmtree(run / "tensorboard", ignore_errors=True)
+    (run / "report.html").unlink()
+
+
+def make(folder):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        with _deriving_early():
+            long = _make_project()
+        losses = losses_of("out/run")
+        _stop_the_run()
+        _leave_a_stream_s_state()
+        recorded = {
+            "long_document": long,
+            "summary": json.loads(command("inspect", "out/dataset", "--json")),
+            "rows": {split: rows_of("out/dataset", split) for split in ("train", "val")},
+            "stopped_at": STOPPED_AT,
+            "training_losses": losses,
+            "losses": {name: loss_of(f"out/{name}") for name in ("run", "model", "current")},
+            "first_model_loss": loss_of("out/retrain/models/000001"),
+            "logits": {file.name: last_logits_of(file) for file in sorted(Path().glob("*.keras"))},
+        }
+        Path("recorded.json").write_text(json.dumps(recorded, indent=2) + "\n")
+        lines = (json.dumps(one) + "\n" for one in documents_of("out/dataset"))
+        Path("documents.jsonl").write_text("".join(lines))
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(".", folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    folder.chmod(0o755)  # a temporary folder is private
+
+
+if __name__ == "__main__":
+    make(Path(__file__).resolve().with_name(version("tokenloom")))
