@@ -1,9 +1,11 @@
-"""Write reference.md from the commands' own parsers and the recipe's declared keys."""
+"""Write reference.md from the commands' parsers, the recipe's keys and the public docstrings."""
 
 import argparse
 import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tokenloom
 from tokenloom.commands import COMMANDS, parser_for
@@ -59,6 +61,15 @@ Paths are relative to the recipe. `--set train.steps=500` overrides any key; a l
 |---|---|
 """
 
+_PYTHON = """\
+## Python
+
+This section is the whole public API, and later releases keep it working. Nothing else is promised:
+no submodule of `tokenloom`, no other attribute, and no wording of a message. Results are frozen,
+and may gain fields. The models are also Keras models, whose `compile`, `fit`, `evaluate`, `predict`
+and `save` are described in [Models](models.md#compile-and-fit).
+"""
+
 
 def reference() -> str:
     return "\n".join([_INTRODUCTION, *map(_command, COMMANDS), _recipes(), _python()])
@@ -96,15 +107,58 @@ def _recipes() -> str:
 
 
 def _python() -> str:
-    functions = "".join(
-        f"\n### tokenloom.{function.__name__}\n\n{inspect.getdoc(function)}\n"
-        for function in (tokenloom.prepare, tokenloom.train)
-    )
-    names = listed(f"`{name}`" for name in tokenloom.__all__)
-    return (
-        f"## Python\n\nThe public API is what `tokenloom` itself exports:\n{names}.\n"
-        f"A mistake that the caller can mend raises `TokenloomError`.\n{functions}"
-    )
+    from tokenloom.api import PrepareResult
+    from tokenloom.trainer.tokenizer_view import TokenizerView
+    from tokenloom.trainer.training import TrainResult
+
+    results = {"prepare": PrepareResult, "train": TrainResult}
+    parts = [_PYTHON]
+    for name in sorted(tokenloom.__all__, key=lambda name: name[0].isupper()):
+        public = getattr(tokenloom, name)
+        call = "" if public is tokenloom.TokenloomError else f"```\n{_call(name, public)}\n```\n\n"
+        parts.append(f"### tokenloom.{name}\n\n{call}{inspect.getdoc(public)}\n")
+        if name in results:
+            parts.append(_members(results[name], "its result has"))
+        elif call and inspect.isclass(public):
+            parts.append(_members(public, "it has"))
+    parts += [
+        f"### A tokenizer\n\n{inspect.getdoc(TokenizerView)}\n",
+        _members(TokenizerView, "it has"),
+    ]
+    return "\n".join(parts)
+
+
+def members_of(kind: type) -> dict[str, str]:
+    """The meaning of each public name that tokenloom's own classes give this one.
+
+    An attribute is declared in its class, with a comment. Keras's own names are left to Keras.
+    """
+    own = [base for base in kind.__mro__ if base.__module__.startswith("tokenloom.")]
+    foreign = {name for base in kind.__mro__ if base not in own for name in vars(base)}
+    found = {}
+    for base in reversed(own):
+        found |= dict(re.findall(r"(?m)^    (\w+): .*  # (.*)$", inspect.getsource(base)))
+        for name in (*inspect.get_annotations(base), *vars(base)):
+            if name not in found and name not in foreign and not name.startswith("_"):
+                found[name] = " ".join(inspect.getdoc(getattr(kind, name)).split())
+    return {name: meaning for name, meaning in found.items() if not name.startswith("_")}
+
+
+def _members(kind: type, heading: str) -> str:
+    rows = [
+        _row(_call(name, member) if callable(member := getattr(kind, name, None)) else name, text)
+        for name, text in members_of(kind).items()
+    ]
+    return f"| {heading} | meaning |\n|---|---|\n" + "".join(rows)
+
+
+def _call(name: str, function: Callable[..., Any]) -> str:
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return f"{name}{inspect.Signature(bare)}"
 
 
 def _row(name: str, meaning: str) -> str:

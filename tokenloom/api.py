@@ -2,35 +2,68 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.progress import say
 from tokenloom.trainer.custom import Custom
 from tokenloom.trainer.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from tokenloom.pipeline.preparing import PrepareResult
     from tokenloom.trainer.training import TrainResult
 
 PathLike = str | os.PathLike[str]
 Input = PathLike | Callable[[], Iterable[Any]]
 
 
-def prepare(inputs: Input | Iterable[Input], out: PathLike, **options: Any) -> "PrepareResult":
+@dataclass(frozen=True)
+class PrepareResult:
+    """What `prepare` returns. Its counts are of the whole dataset, as in `inspect --json`."""
+
+    path: str  # `out`
+    seq_len: int  # tokens per row
+    vocab_size: int  # the number of token ids
+    documents_read: int  # those kept and those dropped
+    documents_kept: int  # without augmented copies
+    dropped: dict[str, int]  # a count for each reason
+    splits: dict[str, dict[str, Any]]  # for "train" and "val": "rows", "tokens" and "fill"
+    documents_added: int  # how many of the kept ones this call added
+
+
+def prepare(inputs: Input | Iterable[Input], out: PathLike, **options: Any) -> PrepareResult | None:
     """Turn text into a dataset at `out`, as `tokenloom prepare` does.
 
-    `inputs` is a file, a folder, a glob, a generator function, or a list of those.
+    `inputs` is a file, a folder, a glob, a generator function, or a list of those. `tokenizer`
+    may be an object from `tokenizers` or `transformers`, and an `augment` a function
+    f(text, rng) -> str | None. The result is None only if a Dataflow job is written and not run,
+    as with `dry_run`.
 
         prepare("notes.jsonl", out="dataset", tokenizer="train:8192", seq_len=256)
     """
-    settings = PrepareSettings.from_mapping(options)
+    settings = PrepareSettings.from_mapping(options, train=TrainSettings)
     expected = "an input is a path or a generator function (the function itself, not called)"
     sources = [item if callable(item) else _path(item, expected) for item in _several(inputs)]
 
-    from tokenloom.pipeline import preparing
+    from tokenloom.pipeline import preparing, runners
 
-    return preparing.prepare(sources, _path(out, "out is a path"), settings)
+    try:
+        prepared = preparing.prepare(sources, _path(out, "out is a path"), settings)
+    except runners.Detached as outcome:
+        say(str(outcome))
+        return None
+    summary = prepared.dataset.summary()
+    counts = ("seq_len", "vocab_size", "documents_read", "documents_kept", "dropped")
+    return PrepareResult(
+        path=prepared.path,
+        **{name: summary[name] for name in counts},
+        splits={
+            split: {name: totals[name] for name in ("rows", "tokens", "fill")}
+            for split, totals in summary["splits"].items()
+        },
+        documents_added=prepared.commit.documents_kept if prepared.commit else 0,
+    )
 
 
 def train(
@@ -50,7 +83,7 @@ def train(
         train("dataset", out="run", model="small", steps=2000)
     """
     schedule = options.pop("learning_rate") if callable(options.get("learning_rate")) else None
-    settings = TrainSettings.from_mapping(options)
+    settings = TrainSettings.from_mapping(options, prepare=PrepareSettings)
     if schedule is not None and settings.warmup_steps is not None:
         raise TokenloomError(
             "warmup_steps cannot be used with a schedule, which gives the rate of every step.\n"

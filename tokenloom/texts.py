@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-import numbers
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,10 +15,13 @@ from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.bpe import SAMPLE_BYTES, learn_bpe
 from tokenloom.pipeline.dataset.packing import Packed, pack_documents
+from tokenloom.pipeline.fingerprints import name_of
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.tokenizer import Tokenizer
-from tokenloom.pipeline.usercode import blamed, name_of
+from tokenloom.pipeline.usercode import blamed
+from tokenloom.trainer.config import whole_number
 from tokenloom.trainer.texts import Batch, batches, groups
+from tokenloom.trainer.tokenizer_view import TokenizerView
 
 _GROUP_BYTES = 1 << 20  # packed and shuffled together; the first batch waits for this much
 
@@ -42,8 +45,7 @@ def text_dataset(
         model = GPT2(GPT2Config(data.tokenizer.vocab_size, 64, n_embd=64, n_layer=2, n_head=2))
         model.tokenizer = data.tokenizer
     """
-    if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
-        raise TokenloomError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
+    batch_size = whole_number("batch_size", batch_size)
     given = {"tokenizer": tokenizer, "seq_len": seq_len, "augment": augment or (), "seed": seed}
     settings = PrepareSettings.from_mapping(given)
     augmentation = Augmentation.from_specs(settings.augment, settings.copies or 0, settings.seed)
@@ -68,7 +70,7 @@ def text_dataset(
     inputs = dict.fromkeys(("input_ids", "position_ids", "segment_ids"), ids)
     signature = inputs, ids, tf.TensorSpec(ids.shape, tf.float32)
     dataset = tf.data.Dataset.from_generator(epoch, output_signature=signature).prefetch(2)
-    dataset.tokenizer = tokenizer
+    dataset.tokenizer = TokenizerView(tokenizer)
     return dataset
 
 
@@ -97,19 +99,27 @@ def _reader(texts: Texts) -> Callable[[np.random.Generator], Iterator[str]]:
 
 
 def _strings(name: str, start: Callable[[], Iterable[Any]]) -> Iterator[str]:
+    def items() -> Iterator[Any]:
+        with blamed(name, "to give texts"):
+            given = start()
+            if not isinstance(given, str | bytes):
+                yield from given
+                return
+        raise TokenloomError(f"{name} must yield its texts, not return one.")
+
     found = False
-    with blamed(name, "to give texts"):
-        items = start()
-        if isinstance(items, str | bytes):
-            raise TypeError("it must yield its texts, not return one")
-        for item in items:
-            text = item.decode() if isinstance(item, bytes) else item
-            if not isinstance(text, str | None):
-                raise TypeError(f"a text must be a string, not a {type(item).__name__}")
-            if text:
-                text.encode()  # refuses a lone surrogate
-                found = True
-                yield text
+    for number, item in enumerate(items(), 1):
+        if not isinstance(item, str | bytes | None):
+            raise TokenloomError(
+                f"{name}, text {number:,}: a text must be a string, not {reprlib.repr(item)}."
+            )
+        if item:
+            try:  # encoding refuses a lone surrogate
+                text = (item if isinstance(item, bytes) else item.encode()).decode()
+            except UnicodeError:
+                raise TokenloomError(f"{name}, text {number:,}: it is not valid UTF-8.") from None
+            found = True
+            yield text
     if not found:
         raise TokenloomError(f"{name} has no text.")
 

@@ -1,23 +1,24 @@
 """Labels for a whole text, from the backbone's state at its last token."""
 
-import numbers
 from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tokenloom.errors import TokenloomError
 from tokenloom.progress import warn
 from tokenloom.trainer import pretrained
 from tokenloom.trainer.backbone import Backbone
-from tokenloom.trainer.config import GPT2Config
+from tokenloom.trainer.config import GPT2Config, whole_number
 from tokenloom.trainer.fitting import BackboneModel
 from tokenloom.trainer.inputs import Inputs, checked, unpack
 from tokenloom.trainer.labels import labels_of
 from tokenloom.trainer.layers import Linear
 from tokenloom.trainer.model import GPT2
-from tokenloom.trainer.user_loss import loss_setting
+from tokenloom.trainer.user_loss import expects_probabilities
+from tokenloom.trainer.user_metric import check_takes_logits
 
 _ONE_OF_MANY = keras.losses.SparseCategoricalCrossentropy | keras.losses.CategoricalCrossentropy
 
@@ -29,25 +30,27 @@ class GPT2Classifier(BackboneModel):
     `base` is a config, for random weights, or a GPT2, whose backbone it then shares and trains.
     """
 
+    num_labels: int  # logits per row
+    _OWN_ARGUMENTS = ("num_labels",)
+
     def __init__(
-        self, base: GPT2Config | GPT2, num_labels: int, seed: int = 0, **keywords: Any
+        self, base: GPT2Config | GPT2, num_labels: int, seed: int = 0, *, name: str | None = None
     ) -> None:
         if not isinstance(base, GPT2Config | GPT2):
             raise TokenloomError(
                 f"GPT2Classifier takes a GPT2Config or a GPT2, not a {type(base).__name__}. "
                 "To load a model, use GPT2Classifier.from_pretrained."
             )
-        if not isinstance(num_labels, numbers.Integral) or num_labels < 1:
-            raise TokenloomError(f"num_labels must be a whole number above 0, not {num_labels!r}.")
+        num_labels, seed = whole_number("num_labels", num_labels), whole_number("seed", seed, 0)
         backbone = base.backbone if isinstance(base, GPT2) else Backbone(base, seed)
-        super().__init__(backbone, **keywords)
+        super().__init__(backbone, name)
         if isinstance(base, GPT2):
-            self.tokenizer, self._pretrained = base.tokenizer, base._pretrained
-        self.num_labels: int = int(num_labels)
+            self.tokenizer, self._pretrained = base._tokenizer, base._pretrained
+        self.num_labels = num_labels
         # Small, because a few of a pretrained GPT-2's final activations are in the hundreds.
         shape = self.config.n_embd, self.num_labels
         draws = np.random.default_rng([seed, 1]).standard_normal(shape, np.float32)
-        self.head: Linear = Linear("score", draws / np.float32(self.config.n_embd))
+        self._head: Linear = Linear("score", draws / np.float32(self.config.n_embd))
         self.built = True
 
     @classmethod
@@ -63,28 +66,22 @@ class GPT2Classifier(BackboneModel):
         last = tf.reduce_max(tf.where(segments != 0, tf.range(tf.shape(segments)[1]), 0), axis=1)
         # A product, since a gather's gradient is sparse.
         chosen = tf.einsum("bl,blw->bw", tf.one_hot(last, tf.shape(hidden)[1]), hidden)
-        return tf.cast(self.head(chosen), tf.float32)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"num_labels": self.num_labels}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls(GPT2Config(**config["config"]), config["num_labels"], name=config["name"])
-        return model._restored(config)
+        return tf.cast(self._head(chosen), tf.float32)
 
     def _compile_objective(
         self, loss: Any, loss_weights: Any, metrics: list[Any], weighted_metrics: list[Any]
     ) -> dict[str, Any]:
         if loss is None:
             loss = keras.losses.BinaryCrossentropy(from_logits=True)
-        name = loss if isinstance(loss, str) else getattr(loss, "__name__", "")
-        stock = isinstance(loss, str) or getattr(loss, "__module__", "").startswith("keras.")
-        if loss_setting(loss, "from_logits") is False or (stock and "entropy" in name.lower()):
+        if isinstance(loss, type):
+            raise TokenloomError(f"the loss is the class {loss.__name__}. Pass an instance of it.")
+        if expects_probabilities(loss) or (isinstance(loss, str) and "entropy" in loss.lower()):
             raise TokenloomError(
                 "this loss expects probabilities, and the model gives logits.\n"
                 "Use keras.losses.BinaryCrossentropy(from_logits=True), or pass no loss."
             )
+        for metric in (*metrics, *weighted_metrics):
+            check_takes_logits(metric)
         if not isinstance(loss, _ONE_OF_MANY):
             metrics = list(map(_on_logits, metrics))
             weighted_metrics = list(map(_on_logits, weighted_metrics))
@@ -95,24 +92,51 @@ class GPT2Classifier(BackboneModel):
             "weighted_metrics": weighted_metrics or None,
         }
 
+    def _check_options(self, options: dict[str, Any]) -> None:
+        one_class = self.num_labels == 1 or isinstance(getattr(self, "loss", None), _ONE_OF_MANY)
+        if options.get("class_weight") is not None and not one_class:
+            raise TokenloomError(
+                "class_weight needs one class per row, and these rows can have several labels.\n"
+                "Pass sample_weight, or weigh the labels in a loss of your own."
+            )
+        if isinstance(y := options.get("y"), np.ndarray):
+            _as_numbers(y)  # before Keras refuses text less clearly
+
+    def _implied_y(self, x: Any) -> Any:
+        return x.get("labels") if isinstance(x, dict) else None
+
     def _batch(self, x: Any, y: Any, weights: Any) -> tuple[Any, ...]:
         inputs = checked(x, self.config)
         given, _ = labels_of(x, y)
         if given is None:
             raise TokenloomError('there are no labels. Pass them as y, or as "labels" in the dict.')
-        labels, rows = np.asarray(given, np.float32), len(inputs["input_ids"])
+        labels, rows = _as_numbers(given), len(inputs["input_ids"])
         if labels.ndim == 1 and self.num_labels == 1:
             labels = labels[:, None]
+        is_own = callable(self.loss) and not type(self.loss).__module__.startswith("keras.")
+        is_binary = self.loss is None or isinstance(self.loss, keras.losses.BinaryCrossentropy)
         if isinstance(self.loss, keras.losses.SparseCategoricalCrossentropy):
-            if not np.isin(labels, range(self.num_labels)).all():
-                raise TokenloomError(f"each label must be a class, 0 to {self.num_labels - 1}.")
-        elif labels.shape != (rows, self.num_labels):
+            if labels.size != rows or not np.isin(labels, range(self.num_labels)).all():
+                raise TokenloomError(f"each row needs one class, 0 to {self.num_labels - 1}.")
+        elif labels.shape != (rows, self.num_labels) and not (is_own and labels.shape == (rows,)):
             raise TokenloomError(
                 f"the labels have the shape {labels.shape}, and the model needs "
                 f"{(rows, self.num_labels)}: a 0 or a 1 for each label.\nFor one class per row, "
                 "use the loss SparseCategoricalCrossentropy(from_logits=True)."
             )
+        elif is_binary and (outside := labels[~((labels >= 0) & (labels <= 1))]).size:
+            raise TokenloomError(
+                f"a label is {outside[0]:g}, and binary cross-entropy needs 0 to 1.\n"
+                'To predict a number, use the loss "mse".'
+            )
         return (inputs, labels) if weights is None else (inputs, labels, weights)
+
+
+def _as_numbers(labels: Any) -> NDArray[np.float32]:
+    try:
+        return np.asarray(labels, np.float32)
+    except (TypeError, ValueError):
+        raise TokenloomError("labels must be numbers. Give each name one, from 0.") from None
 
 
 def _on_logits(metric: Any) -> Any:
@@ -121,6 +145,8 @@ def _on_logits(metric: Any) -> Any:
         return keras.metrics.BinaryAccuracy(name=metric, threshold=0.0)
     if isinstance(metric, str) and metric.lower() == "auc":
         return keras.metrics.AUC(name=metric, from_logits=True)
+    if isinstance(metric, str) and metric.lower() in ("precision", "recall"):
+        return getattr(keras.metrics, metric.capitalize())(name=metric, thresholds=0.0)
     if getattr(metric, "threshold", None) == 0.5 or getattr(metric, "thresholds", None) == [0.5]:
         warn(f"{metric.name} cuts the logits at 0.5. For a probability of a half, cut them at 0.")
     elif isinstance(metric, keras.metrics.AUC) and not metric._from_logits:

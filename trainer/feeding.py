@@ -76,6 +76,8 @@ def _three(batch: Any) -> tuple[Any, Any, Any]:
             'Name the inputs in a dict, as in {"input_ids": ids, "attention_mask": mask}.'
         )
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    if isinstance(weights, Mapping) and set(weights) == {"labels"}:  # Keras nests them as y is
+        weights = weights["labels"]
     return plain(x), plain(y), weights
 
 

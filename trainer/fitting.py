@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+import numbers
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -11,39 +12,59 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, check_format
 from tokenloom.pipeline.tokenizer import Tokenizer
 from tokenloom.progress import warn
 from tokenloom.trainer import pretrained
 from tokenloom.trainer.backbone import Backbone
+from tokenloom.trainer.config import GPT2Config
 from tokenloom.trainer.feeding import fed, plain, prepared
-from tokenloom.trainer.inputs import checked
+from tokenloom.trainer.inputs import NAMES, checked
 from tokenloom.trainer.mixture import text_tokens
+from tokenloom.trainer.plan import default_rate
+from tokenloom.trainer.tokenizer_view import TokenizerView
+
+FORMAT = 1  # of a .keras file: the config, and the order of the weights
+_STREAMS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)  # they come in batches
 
 
 class BackboneModel(keras.Model):
     """A subclass says what its batches and its objective are. The loops stay Keras's own."""
 
-    def __init__(self, backbone: Backbone, **keywords: Any) -> None:
-        super().__init__(**keywords)
+    config: GPT2Config  # its size
+    backbone: Backbone  # a Keras layer from the same inputs to hidden states, which can be frozen
+    _OWN_ARGUMENTS: tuple[str, ...] = ()  # those of a subclass, which a .keras file must hold
+
+    def __init__(self, backbone: Backbone, name: str | None) -> None:
+        super().__init__(name=name)
         self.config = backbone.config
         self.backbone = backbone
         self._tokenizer: Tokenizer | None = None
         self._pretrained = False
+        self._fitted: frozenset[int] | None = None  # the weights that the compiled step trains
 
     @property
-    def tokenizer(self) -> Tokenizer | None:
-        """Set it to anything that `--tokenizer` takes but `train:N`, or to a tokenizer object."""
-        return self._tokenizer
+    def tokenizer(self) -> TokenizerView | None:
+        """[A tokenizer](#a-tokenizer) or None. Set it to whatever `prepare` takes but `train:N`."""
+        return self._tokenizer and TokenizerView(self._tokenizer)
 
     @tokenizer.setter
     def tokenizer(self, value: Any) -> None:
+        if isinstance(value, str) and value.startswith("train:"):
+            raise TokenloomError(
+                f"{value} needs text to learn from. Give it to prepare or text_dataset, and the "
+                "model that dataset's tokenizer."
+            )
         tokenizer = None if value is None else Tokenizer.load(value)
         if tokenizer is not None:
             pretrained.check_tokenizer(tokenizer, self.config)
         self._tokenizer = tokenizer
 
-    def __call__(self, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, inputs: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        if keywords.keys() & NAMES:
+            raise TokenloomError(
+                'the inputs go in one dict: model({"input_ids": ids, "attention_mask": mask}).'
+            )
         inputs = plain(inputs)
         if tf.executing_eagerly() and not any(
             map(keras.backend.is_keras_tensor, tf.nest.flatten(inputs))
@@ -78,7 +99,7 @@ class BackboneModel(keras.Model):
                 *arguments,
                 **keywords,
             )
-        self.loss = loss
+        self.loss, self._fitted = loss, None
         if optimizer is None:  # Keras's config of it would lose which weights do not decay
             given["optimizer"] = None
         self._given = SimpleNamespace(**given)  # Keras would adopt the metrics in a dict
@@ -86,11 +107,9 @@ class BackboneModel(keras.Model):
     def fit(self, *arguments: Any, **keywords: Any) -> keras.callbacks.History:
         """As in Keras. docs/models.md lists the forms that the data can take."""
         options = self._options(super().fit, arguments, keywords)
-        if isinstance(validation := options.get("validation_data"), tuple | list):
-            options["validation_data"] = tuple(map(plain, validation))
-        elif isinstance(validation, Mapping):
-            options["validation_data"] = (plain(validation),)
-        if isinstance(options.get("x"), tf.data.Dataset):
+        if (validation := options.get("validation_data")) is not None:
+            options["validation_data"] = self._validation(validation)
+        if isinstance(options.get("x"), tf.data.Dataset | Iterator):
             options.setdefault("shuffle", False)  # or Keras warns about its own default
         return super().fit(**options)
 
@@ -101,6 +120,12 @@ class BackboneModel(keras.Model):
         return super().predict(**self._options(super().predict, arguments, keywords))
 
     def make_train_function(self, force: bool = False) -> None:
+        trainable = frozenset(map(id, self.trainable_weights))
+        if not trainable:
+            raise TokenloomError("every weight is frozen, so there is nothing to train.")
+        if not force and self._fitted not in (None, trainable):
+            raise TokenloomError("weights were frozen or unfrozen. Call compile() again first.")
+        self._fitted = trainable
         if force or self.train_function is None:
             super().make_train_function(force)
             self.train_function: Any = fed(self.train_function, self._batch, self)
@@ -120,22 +145,37 @@ class BackboneModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return {
+            "format": FORMAT,
             "config": dataclasses.asdict(self.config),
             "name": self.name,
-            "tokenizer": self.tokenizer and self.tokenizer.json.decode(),
+            "tokenizer": self._tokenizer and self._tokenizer.json.decode(),
             "pretrained": self._pretrained,
             "frozen": not self.backbone.trainable,
+            **{name: getattr(self, name) for name in self._OWN_ARGUMENTS},
         }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        check_format("this .keras file", config.get("format", 1), FORMAT)
+        own = {name: config[name] for name in cls._OWN_ARGUMENTS}
+        model = cls(GPT2Config(**config["config"]), **own, name=config["name"])
+        model.tokenizer = config["tokenizer"] and Tokenizer(config["tokenizer"])
+        model._pretrained = config["pretrained"]
+        model.backbone.trainable = not config["frozen"]
+        return model
 
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:
             return {}
-        return super().get_compile_config() | keras.saving.serialize_keras_object(vars(self._given))
+        given = keras.saving.serialize_keras_object(vars(self._given))
+        return super().get_compile_config() | given | {"stepped": self.optimizer.built}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         if config:
-            self.compile(**keras.saving.deserialize_keras_object(config))
-            self.optimizer.build(self.trainable_variables)
+            given = {name: value for name, value in config.items() if name != "stepped"}
+            self.compile(**keras.saving.deserialize_keras_object(given))
+            if config["stepped"]:  # or the file has no state for it
+                self.optimizer.build(self.trainable_variables)
 
     def _batch(self, x: Any, y: Any, weights: Any) -> tuple[Any, ...]:
         """A batch of NumPy arrays, checked, in the form that `train_step` takes."""
@@ -147,17 +187,15 @@ class BackboneModel(keras.Model):
         """Those of these arguments that Keras is to handle, by name."""
         raise NotImplementedError
 
+    def _implied_y(self, x: Any) -> Any:
+        """A `y` that means the same as none, without which Keras drops the weights unnoticed."""
+        raise NotImplementedError
+
     def _check_options(self, options: dict[str, Any]) -> None:
         """Refuse what Keras would misapply to this model."""
 
-    def _restored(self, config: dict[str, Any]) -> Self:
-        self.tokenizer = Tokenizer(config["tokenizer"]) if config.get("tokenizer") else None
-        self._pretrained = config.get("pretrained", False)
-        self.backbone.trainable = not config.get("frozen")
-        return self
-
     def _default_optimizer(self) -> keras.Optimizer:
-        rate = 0.003 * min(128 / self.config.n_embd, 1) / (10 if self._pretrained else 1)
+        rate = default_rate(self.config, self._pretrained)
         optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99, global_clipnorm=1.0)
         optimizer.exclude_from_weight_decay([w for w in self.weights if len(w.shape) < 2])
         return optimizer
@@ -167,14 +205,17 @@ class BackboneModel(keras.Model):
     ) -> dict[str, Any]:
         options = inspect.signature(method).bind(*arguments, **keywords).arguments
         options |= options.pop("kwargs", {})
-        options |= {name: plain(options.get(name)) for name in options.keys() & {"x", "y"}}
+        options |= {n: plain(options[n]) for n in options.keys() & {"x", "y", "sample_weight"}}
         self._check_options(options)
         data = options.get("x")
+        weighted = any(options.get(name) is not None for name in ("sample_weight", "class_weight"))
+        if weighted and options.get("y") is None and not isinstance(data, _STREAMS):
+            options["y"] = self._implied_y(data)
         if isinstance(data, tf.data.Dataset):
             if options.get("batch_size") and not options.get("_use_cached_eval_dataset"):
                 warn("batch_size has no effect on a tf.data.Dataset. Use its .batch(N).")
-            theirs = getattr(data, "tokenizer", None)
-            if theirs and self.tokenizer and text_tokens(theirs) != text_tokens(self.tokenizer):
+            ours, theirs = self._tokenizer, getattr(data, "tokenizer", None)
+            if ours and theirs and text_tokens(ours) != text_tokens(Tokenizer.load(theirs)):
                 raise TokenloomError(
                     "the dataset and the model have different tokenizers.\n"
                     "Make the dataset with model.tokenizer."
@@ -188,6 +229,18 @@ class BackboneModel(keras.Model):
             checked(data, self.config)  # which refuses it, before Keras does so less clearly
         return options
 
+    def _validation(self, data: Any) -> Any:
+        """As (x,), (x, y) or (x, y, weights), unless it comes in batches."""
+        first = data[0] if isinstance(data, list) and data else None
+        if isinstance(data, Mapping) or (isinstance(first, list) and _is_flat(first)):
+            return (plain(data),)
+        if not isinstance(data, tuple | list):
+            return data
+        parts = list(map(plain, data))
+        if len(parts) == 3 and parts[1] is None:
+            parts[1] = self._implied_y(parts[0])
+        return tuple(parts)
+
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Keras calls this before `fit` and `evaluate`, with the object that counts their steps."""
         if iterator is not None and iterator.num_batches is None:
@@ -199,6 +252,10 @@ class BackboneModel(keras.Model):
             batch = prepared(batch, self._batch, self.distribute_strategy)
             sample = self.distribute_strategy.experimental_local_results(batch)[0]
             super()._maybe_symbolic_build(data_batch=sample)
+
+
+def _is_flat(row: list[Any]) -> bool:
+    return all(isinstance(item, numbers.Number) for item in row)
 
 
 def _several(metrics: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from tokenloom.errors import TokenloomError, did_you_mean, listed
 from tokenloom.trainer.config import GPT2Config
 
 _USED = ("input_ids", "position_ids", "segment_ids", "attention_mask")
-_NAMES = (*_USED, "token_type_ids", "labels")
+NAMES = (*_USED, "token_type_ids", "labels")
 
 Inputs: TypeAlias = tf.Tensor | Mapping[str, tf.Tensor]
 Arrays: TypeAlias = dict[str, NDArray[np.int32]]
@@ -96,8 +96,8 @@ def _named(inputs: Any) -> dict[str, Any]:
         )
     given = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
     for name in given:
-        if name not in _NAMES:
-            hint = did_you_mean(name, _NAMES) or f" It takes {listed(_NAMES)}."
+        if name not in NAMES:
+            hint = did_you_mean(name, NAMES) or f" It takes {listed(NAMES)}."
             raise TokenloomError(f'the model has no input "{name}".{hint}')
     if given.get("input_ids") is None:
         raise TokenloomError('the model needs "input_ids" among its inputs.')

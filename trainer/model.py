@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenloom.errors import TokenloomError
 from tokenloom.trainer import export, generation, pretrained
 from tokenloom.trainer.backbone import Backbone
-from tokenloom.trainer.config import GPT2Config
+from tokenloom.trainer.config import GPT2Config, whole_number
 from tokenloom.trainer.decoder import Decoder
 from tokenloom.trainer.fitting import BackboneModel
 from tokenloom.trainer.generate_settings import GenerateSettings
@@ -36,13 +36,13 @@ class GPT2(BackboneModel):
     - `position_ids`: by default they count from 0 in each segment, and skip padding.
     """
 
-    def __init__(self, config: GPT2Config, seed: int = 0, **keywords: Any) -> None:
+    def __init__(self, config: GPT2Config, seed: int = 0, *, name: str | None = None) -> None:
         if not isinstance(config, GPT2Config):
             raise TokenloomError(
                 f"GPT2 takes a tokenloom.GPT2Config, not a {type(config).__name__}. "
                 "To load a model, use GPT2.from_pretrained."
             )
-        super().__init__(Backbone(config, seed), **keywords)
+        super().__init__(Backbone(config, whole_number("seed", seed, 0)), name)
         self._cache: Decoder | None = None
         self._objective = Objective()
         self.built = True
@@ -72,15 +72,15 @@ class GPT2(BackboneModel):
         return model
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that transformers loads, with `self.tokenizer` if there is one."""
-        export.publish(folder, lambda into: pretrained.write_folder(self, self.tokenizer, into))
+        """Write a folder that transformers loads, with the tokenizer if there is one."""
+        export.publish(folder, lambda into: pretrained.write_folder(self, self._tokenizer, into))
 
     def generate(
         self, prompt: str | Sequence[int] | NDArray[np.integer] = "", **settings: Any
     ) -> str | list[int]:
         """The prompt and its continuation: text for text, and ids for ids.
 
-        Takes `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and `seed`.
+        Takes `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `suffix` and `seed`.
         End-of-text is put before a text; ids are taken as they are.
         """
         chosen = GenerateSettings.from_mapping(settings)
@@ -131,9 +131,8 @@ class GPT2(BackboneModel):
                 "Pass sample_weight, with the shape [batch, length]."
             )
 
+    def _implied_y(self, x: Any) -> Any:
+        return x.get("labels", x.get("input_ids")) if isinstance(x, dict) else x
+
     def _batch(self, x: Any, y: Any, weights: Any) -> tuple[Any, ...]:
         return next_token_batch(x, y, weights, self.config, self._objective.ignore_class)
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(GPT2Config(**config["config"]), name=config["name"])._restored(config)

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from tokenloom.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import SPLITS, Dataset, Manifest
-from tokenloom.tokenizer_view import TokenizerView
 from tokenloom.trainer import order
 from tokenloom.trainer.blocks import Blocks
 from tokenloom.trainer.config import whole_number
 from tokenloom.trainer.mixture import Mixture, Part
 from tokenloom.trainer.noise import replace_tokens
+from tokenloom.trainer.tokenizer_view import TokenizerView
 
 Batch = tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]
 

@@ -1,7 +1,6 @@
 """What a step sums over its tokens: the loss, and the state of each of the user's metrics."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -13,7 +12,8 @@ from tokenloom.trainer.custom import Custom
 from tokenloom.trainer.loss import summed_loss
 from tokenloom.trainer.model import GPT2
 from tokenloom.trainer.reader import Batch
-from tokenloom.trainer.user_loss import UserLoss
+from tokenloom.trainer.user_loss import UserLoss, targets_for
+from tokenloom.trainer.user_metric import as_metric
 
 
 class Summands:
@@ -22,11 +22,16 @@ class Summands:
 
     def __init__(self, model: GPT2, custom: Custom) -> None:
         self._model = model
-        self._metrics = [_as_metric(metric) for metric in custom.metrics]
+        self._metrics = [as_metric(metric) for metric in custom.metrics]
         self.names = [str(metric.name) for metric in self._metrics]
         for place, name in enumerate(self.names):
             if name in (*metrics.KEYS, *self.names[:place]) or name.startswith("val_"):
                 raise TokenloomError(f'the name "{name}" is taken. Give that metric another.')
+            if not self._metrics[place].variables:
+                raise TokenloomError(
+                    f'the metric "{name}" has no variables to sum.\n'
+                    "Make them in its __init__, with add_weight."
+                )
         self.size = sum(int(np.prod(v.shape)) for m in self._metrics for v in m.variables)
         # Without either, the built-in loss never holds all the logits.
         self._loss = None
@@ -53,7 +58,8 @@ class Summands:
         sums = [tf.zeros([0])]
         for metric in self._metrics:
             zeros = [tf.zeros(variable.shape, variable.dtype) for variable in metric.variables]
-            added = metric.stateless_update_state(zeros, targets, logits, sample_weight=weights)
+            given = targets_for(metric, targets, logits)
+            added = metric.stateless_update_state(zeros, given, logits, sample_weight=weights)
             sums += [tf.reshape(tf.cast(part, tf.float32), [-1]) for part in added]
         loss = self._loss.summed(targets, logits, weights) * scale
         return loss, tf.stop_gradient(tf.concat(sums, 0))
@@ -67,32 +73,3 @@ class Summands:
                 state.append(tf.constant(part.reshape(variable.shape).astype(variable.dtype)))
             results[metric.name] = float(np.mean(metric.stateless_result(state)))
         return results
-
-
-def _as_metric(metric: Any) -> keras.metrics.Metric:
-    if isinstance(metric, str) and metric in ("accuracy", "acc"):
-        return keras.metrics.SparseCategoricalAccuracy(name=metric)
-    if isinstance(metric, keras.metrics.Metric):
-        if not metric.variables:
-            raise TokenloomError(
-                f'the metric "{metric.name}" has no variables to sum.\n'
-                "Make them in its __init__, with add_weight."
-            )
-        return metric
-    if isinstance(metric, type) or not callable(metric):
-        raise TokenloomError(
-            'a metric is "accuracy", an instance of a Keras metric, or a function of '
-            f"(targets, logits), not {metric!r}."
-        )
-
-    def per_token(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        values = tf.cast(metric(tf.cast(targets, tf.int32), logits), tf.float32)
-        if values.shape.rank and values.shape != targets.shape:
-            raise TokenloomError(
-                f'the metric "{name}" returns the shape {values.shape}, for targets of '
-                f"{targets.shape}.\nReturn a value for each token, shaped as the targets."
-            )
-        return tf.broadcast_to(values, targets.shape)
-
-    name = getattr(metric, "__name__", type(metric).__name__).strip("<>")
-    return keras.metrics.MeanMetricWrapper(per_token, name=name)

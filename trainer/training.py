@@ -25,16 +25,18 @@ from tokenloom.trainer.topology import Topology, choose
 
 @dataclass(frozen=True)
 class TrainResult:
-    path: str
-    steps: int
+    """What `train` returns. `step` and the losses are the last line of metrics.jsonl."""
+
+    path: str  # `out`
+    step: int  # the last one taken
     loss: float  # the mean over the last logged steps
     val_loss: float | None  # None without a validation split
-    val_bits_per_byte: float | None
-    best_step: int | None  # of the checkpoint with the lowest validation loss, RUN/best
-    best_val_loss: float | None
+    val_bits_per_byte: float | None  # the same, in bits per byte of UTF-8
+    best_step: int | None  # that of RUN/best, the checkpoint with the lowest validation loss
+    best_val_loss: float | None  # that checkpoint's
     tokens_per_second: float  # over the steps of the last call that took any, without compiling
-    parameters: int
-    seconds: float  # of this call
+    parameters: int  # of the model
+    wall_seconds: float  # how long this call took
     trained: bool  # False if the run was finished already
 
 
@@ -78,7 +80,7 @@ def train(
         best = team.from_chief(_best(copy))
     return TrainResult(
         path=out,
-        steps=run.plan.steps,
+        step=run.plan.steps,
         loss=figures["loss"],
         val_loss=figures.get("val_loss"),
         val_bits_per_byte=figures.get("val_bits_per_byte"),
@@ -86,7 +88,7 @@ def train(
         best_val_loss=best[1],
         tokens_per_second=figures["tokens_per_second"],
         parameters=run.plan.config.parameters,
-        seconds=time.monotonic() - began,
+        wall_seconds=time.monotonic() - began,
         trained=start.step < run.plan.steps,
     )
 

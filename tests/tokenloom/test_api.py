@@ -1,13 +1,17 @@
+import dataclasses
+import json
+
 import pytest
 
 import tokenloom
 from tokenloom import TokenloomError
+from tokenloom.pipeline.dataset import Dataset
 
 SMALL = {"tokenizer": "bytes", "seq_len": 32}
 
 
 def texts_of(result):
-    return sorted(document["text"] for document in result.dataset.documents())
+    return sorted(document["text"] for document in Dataset.open(result.path).documents())
 
 
 def test_prepare_takes_a_generator_function(tmp_path, sentences):
@@ -16,6 +20,39 @@ def test_prepare_takes_a_generator_function(tmp_path, sentences):
 
     result = tokenloom.prepare(generate, out=tmp_path / "dataset", **SMALL)
     assert texts_of(result) == sorted(sentences[:20])
+
+
+def test_the_result_of_prepare_is_plain_data_that_agrees_with_inspect(tmp_path, write_jsonl):
+    inputs, out = [write_jsonl(tmp_path / "a.jsonl", ["a", "b", "a"])], tmp_path / "dataset"
+    assert tokenloom.prepare(inputs, out, **SMALL).documents_added == 2
+    inputs.append(write_jsonl(tmp_path / "b.jsonl", ["b", "c"]))
+    assert tokenloom.prepare(inputs, out, **SMALL).documents_added == 1
+    result = json.loads(json.dumps(dataclasses.asdict(tokenloom.prepare(inputs, out, **SMALL))))
+    assert (result.pop("path"), result.pop("documents_added")) == (str(out), 0)
+    summary = Dataset.open(out).summary()
+    for split, totals in result.pop("splits").items():
+        assert totals == {
+            name: summary["splits"][split][name] for name in ("rows", "tokens", "fill")
+        }
+    assert result.items() <= summary.items()
+    assert (result["documents_read"], result["documents_kept"]) == (5, 3)
+
+
+def test_a_dataset_s_tokenizer_serves_again_and_refuses_what_it_cannot_read(tmp_path):
+    tokenizer = tokenloom.text_dataset(["loom"] * 9, "train:260").tokenizer
+    result = tokenloom.prepare(lambda: ["loom"], tmp_path, tokenizer=tokenizer, seq_len=8)
+    assert (result.vocab_size, result.splits["train"]["tokens"]) == (260, 2)
+    again = tokenloom.load_dataset(tmp_path).tokenizer
+    assert again.decode([*tokenizer.encode("loom"), again.end_of_text_id]) == "loom<|endoftext|>"
+    for mistake, message in [
+        (lambda: again.encode(["a", "b"]), "one string"),
+        (lambda: again.decode([[1]]), "one row"),
+        (lambda: again.decode([-100]), "outside the vocabulary"),
+        (lambda: tokenloom.load_dataset(tmp_path, batch_size=2.5), "whole number"),
+        (lambda: tokenloom.load_dataset(tmp_path, seed=None), "whole number"),
+    ]:
+        with pytest.raises(TokenloomError, match=message):
+            mistake()
 
 
 def test_prepare_takes_a_list_of_paths_strings_and_functions(tmp_path, write_jsonl):
@@ -52,6 +89,6 @@ def test_train_takes_paths_and_knows_the_run_of_the_same_options(finished):
     out, _ = finished
     options = {"layers": 1, "heads": 2, "width": 16, "steps": 4}
     result = tokenloom.train(out / "dataset", out=out / "run", **options)
-    assert (result.steps, result.trained) == (4, False)
+    assert (result.step, result.trained) == (4, False)
     with pytest.raises(TokenloomError, match="--seed was 0 and is now 1"):
         tokenloom.train([out / "dataset"], out=out / "run", seed=1, **options)

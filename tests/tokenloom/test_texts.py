@@ -83,7 +83,9 @@ def test_a_model_refuses_a_dataset_with_another_tokenizer():
         (iter(TEXTS), "not called"),
         ("notes.txt", "use prepare"),
         ([], "has no text"),
-        ([1], "must be a string"),
+        (["a", 1], r"text 2: a text must be a string, not 1\.$"),
+        (["a", b"\xff"], "text 2: it is not valid UTF-8"),
+        (["\ud800"], "text 1: it is not valid UTF-8"),
         (tf.data.Dataset.range(3), "must hold strings"),
     ],
 )

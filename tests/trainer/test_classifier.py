@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tokenloom import GPT2, GPT2Classifier, GPT2Config, TokenloomError
 
@@ -25,6 +26,42 @@ def test_a_bare_compile_scores_each_label_for_itself():
     assert found == pytest.approx([loss, ((logits > 0) == LABELS).mean()])
 
 
+def test_named_metrics_cut_the_logits_at_zero_and_those_for_probabilities_are_refused():
+    model = GPT2Classifier(CONFIG, 3)
+    model.compile(metrics=["precision", "recall"], run_eagerly=True)
+    said = model.predict(IDS, verbose=0) > 0
+    found = model.evaluate(IDS, LABELS, verbose=0)[1:]
+    assert found == pytest.approx([LABELS[said].mean(), said[LABELS == 1].mean()])
+    for metric in "binary_crossentropy", keras.metrics.Accuracy():
+        with pytest.raises(TokenloomError, match="the model gives logits"):
+            model.compile(metrics=[metric])
+
+
+def test_a_loss_of_your_own_takes_classes_and_weights_reach_labels_in_the_dict():
+    def loss(labels, logits):
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int32), logits)
+
+    model, classes = GPT2Classifier(CONFIG, 3), np.array([2, 0, 1, 1])
+    model.compile(loss=loss, run_eagerly=True)
+    found = model.evaluate({"input_ids": IDS, "labels": classes}, sample_weight=[4.0, 0, 0, 0])
+    assert found == pytest.approx(-tf.nn.log_softmax(model(IDS))[0, 2].numpy())
+
+
+def test_what_keras_would_misapply_without_a_word_is_refused():
+    model = GPT2Classifier(CONFIG, 3)
+    model.compile(run_eagerly=True)
+    with pytest.raises(TokenloomError, match="one class per row"):
+        model.fit(IDS, LABELS, class_weight={0: 1, 1: 2, 2: 3})
+    model.fit(IDS, LABELS, verbose=0)
+    model.backbone.trainable = False
+    with pytest.raises(TokenloomError, match=r"compile\(\) again"):
+        model.fit(IDS, LABELS)
+    model.compile(run_eagerly=True)
+    before = model.backbone(IDS)
+    model.fit(IDS, LABELS, verbose=0)
+    np.testing.assert_array_equal(model.backbone(IDS), before)
+
+
 def test_a_pretrained_backbone_can_stay_frozen_and_the_result_is_saved(tmp_path):
     base = GPT2(CONFIG, seed=3)
     base.tokenizer = "bytes"
@@ -39,7 +76,7 @@ def test_a_pretrained_backbone_can_stay_frozen_and_the_result_is_saved(tmp_path)
     np.testing.assert_array_equal(loaded.backbone(IDS), base.backbone(IDS))
     np.testing.assert_array_equal(loaded(IDS), model(IDS))
     assert not np.allclose(loaded(IDS), before)
-    assert loaded.tokenizer.sha256 == base.tokenizer.sha256
+    assert loaded._tokenizer.sha256 == base._tokenizer.sha256
 
 
 @pytest.mark.parametrize(
@@ -48,7 +85,11 @@ def test_a_pretrained_backbone_can_stay_frozen_and_the_result_is_saved(tmp_path)
         ("binary_crossentropy", LABELS, "from_logits=True"),
         (keras.losses.BinaryCrossentropy(), LABELS, "from_logits=True"),
         (None, LABELS[:, 0], r"needs \(4, 3\)"),
+        (keras.losses.BinaryCrossentropy, LABELS, "Pass an instance"),
         (None, None, "no labels"),
+        (None, 5 * LABELS, "a label is 5"),
+        (None, ["cat"] * 4, "must be numbers"),
+        (keras.losses.SparseCategoricalCrossentropy(True), LABELS, "one class"),
         (keras.losses.SparseCategoricalCrossentropy(True), np.arange(4), "0 to 2"),
     ],
 )

@@ -21,9 +21,15 @@ def is_space(targets, logits):
     return targets == ord(" ")
 
 
+def spaces(targets, logits):
+    """One number for the batch, in which padding must not count."""
+    return tf.reduce_mean(tf.cast(is_space(targets, logits), tf.float32))
+
+
 def test_a_loss_metrics_and_a_schedule_are_used_as_given(data, tmp_path):
     schedule = keras.optimizers.schedules.ExponentialDecay(0.02, 10, 0.5)
     metrics = ["accuracy", is_space, keras.metrics.SparseTopKCategoricalAccuracy(3, name="top3")]
+    metrics += [spaces, keras.metrics.CategoricalAccuracy(name="one_hot")]
     options = {"loss": doubled, "metrics": metrics, "accumulate": 2}
     run(data, tmp_path, learning_rate=schedule, **options)
     lines = logged(tmp_path)
@@ -31,13 +37,16 @@ def test_a_loss_metrics_and_a_schedule_are_used_as_given(data, tmp_path):
         [float(schedule(line["step"] - 1)) for line in lines]
     )
     assert all(0 < line["is_space"] < 0.3 and line["accuracy"] <= line["top3"] for line in lines)
+    assert [line["spaces"] for line in lines] == pytest.approx([line["is_space"] for line in lines])
 
     ((inputs, targets, real),) = load_dataset(data, batch_size=64, split="val")
     logits = GPT2.from_pretrained(tmp_path)(inputs)
     expected = {
         "val_loss": doubled(targets, logits),
         "val_accuracy": np.argmax(logits, -1) == targets.numpy(),
+        "val_one_hot": np.argmax(logits, -1) == targets.numpy(),
         "val_is_space": is_space(targets, logits),
+        "val_spaces": is_space(targets, logits),
     }
     for name, values in expected.items():
         assert lines[-1][name] == pytest.approx(np.average(values, weights=real), rel=1e-5)
@@ -88,10 +97,12 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_loss_that_is_not_finite(d
         ({"loss": keras.losses.SparseCategoricalCrossentropy()}, "from_logits=True"),
         ({"loss": lambda targets, logits: logits}, "a loss for each token"),
         ({"loss": lambda targets, logits: tf.argmax(logits, -1)}, "has no gradient"),
-        ({"metrics": ["acuracy"]}, "a metric is"),
+        ({"metrics": ["acuracy"]}, "is not a metric"),
+        ({"metrics": [keras.metrics.Accuracy()]}, "compares ids"),
+        ({"metrics": [keras.metrics.SparseCategoricalCrossentropy()]}, "from_logits=True"),
         ({"loss": lambda t, x: tf.py_function(np.max, [x], tf.float32) * x[..., 0]}, "debug=True"),
         ({"learning_rate": keras.optimizers.schedules.CosineDecay}, "Pass an instance"),
-        ({"metrics": [keras.metrics.Mean(name="step")]}, "is taken"),
+        ({"metrics": [keras.metrics.SparseCategoricalAccuracy(name="step")]}, "is taken"),
         ({"learning_rate": lambda step: 0.1, "warmup_steps": 5}, "warm-up in the schedule"),
     ],
 )

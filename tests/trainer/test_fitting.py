@@ -76,6 +76,39 @@ def test_any_spelling_of_cross_entropy_takes_the_built_in_step(loss, expected):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+def test_weights_count_without_a_y_and_validation_takes_lists_of_rows():
+    model, weights = new_model(keras.optimizers.SGD(0.0)), [1.0, 0, 0, 0]
+    first = pytest.approx(model.evaluate(IDS[:1], verbose=0))
+    for x in IDS, {"input_ids": IDS}, {"input_ids": IDS, "labels": IDS}:
+        given = {"sample_weight": weights, "validation_data": (x, None, weights)}
+        assert model.fit(x, **given, verbose=0).history == {"loss": [first], "val_loss": [first]}
+    assert model.evaluate(IDS, {"labels": IDS}, sample_weight=weights, verbose=0) == first
+    per_token = np.broadcast_to(np.array(weights)[:, None], IDS.shape)
+    assert model.evaluate(IDS, sample_weight=per_token, verbose=0) == first
+    assert model.fit(IDS, validation_data=IDS[:1].tolist()).history["val_loss"] == [first]
+
+
+def test_a_model_that_was_compiled_and_never_fitted_loads_without_a_warning(tmp_path):
+    new_model().save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert loaded.train_on_batch(IDS) == new_model().train_on_batch(IDS)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model: GPT2(CONFIG, seed=-1), "seed must be a whole number"),
+        (lambda model: model(input_ids=IDS), "in one dict"),
+        (lambda model: model(IDS, attention_mask=MASK), "in one dict"),
+        (lambda model: setattr(model, "tokenizer", "train:300"), "needs text to learn from"),
+        (lambda model: setattr(model, "trainable", False) or model.fit(IDS), "nothing to train"),
+    ],
+)
+def test_mistakes_outside_the_data_name_their_fix(mistake, message):
+    with pytest.raises(TokenloomError, match=message):
+        mistake(new_model())
+
+
 def test_an_ignored_class_is_left_out_of_the_mean(expected):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
     targets = np.where(MASK, IDS, -1)[:, 1:]
@@ -151,6 +184,10 @@ def test_a_saved_model_goes_on_where_it_was(tmp_path):
         ({"loss": lambda targets, logits: logits}, {}, "a loss for each token"),
         ({"metrics": ["acuracy"]}, {}, "is not a metric"),
         ({"metrics": ["sparse_categorical_crossentropy"]}, {}, "from_logits=True"),
+        ({"metrics": [keras.losses.sparse_categorical_crossentropy]}, {}, "from_logits=True"),
+        ({"metrics": [keras.losses.CategoricalCrossentropy()]}, {}, "from_logits=True"),
+        ({"metrics": ["mse"]}, {}, "does not score next tokens"),
+        ({"metrics": [lambda targets, logits: logits]}, {}, "a value for each token"),
         ({}, {"class_weight": {0: 2.0}}, "sample_weight"),
         ({}, {"x": tf.data.Dataset.from_tensor_slices((PADDED, IDS))}, r"\.batch\(N\)"),
         ({}, {"x": [[1, 2], [3]]}, "Pad them"),

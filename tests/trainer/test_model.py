@@ -80,5 +80,5 @@ def test_wrong_inputs_are_refused_with_the_cause(model, inputs, message):
 
 
 def test_a_width_that_the_heads_do_not_divide_is_refused():
-    with pytest.raises(TokenloomError, match="multiple of 3, or 2 heads"):
+    with pytest.raises(TokenloomError, match="n_head to 2, or n_embd to a multiple of 3"):
         GPT2Config(50, 12, 16, 2, 3)
