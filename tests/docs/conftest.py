@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+FENCED = re.compile(r"^( *)```([^\n`]*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -16,18 +17,28 @@ class Page:
 
     @property
     def blocks(self):
-        """The language and the code of each."""
+        """What follows each opening fence, and the code."""
         found = FENCED.findall(self.path.read_text(encoding="utf-8"))
-        return [(language, textwrap.dedent(code)) for _, language, code in found]
+        return [(tag, textwrap.dedent(code)) for _, tag, code in found]
 
     @property
     def prose(self):
         return FENCED.sub("", self.path.read_text(encoding="utf-8"))
 
 
-@pytest.fixture(params=[ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.stem)
+@pytest.fixture(params=[README, *MANUAL], ids=lambda path: path.stem)
 def page(request):
     return Page(request.param)
+
+
+@pytest.fixture(params=MANUAL, ids=lambda path: path.stem)
+def manual_page(request):
+    return Page(request.param)
+
+
+@pytest.fixture
+def readme():
+    return Page(README)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,11 @@
 
 A page's blocks run in order in a scratch folder, with small sizes. A name that one reads and that
 nothing has made gets a stand-in. A block in an unknown language, or with an unknown program, fails.
+
+    ```sh, ```python, ```yaml    parsed and run. Only parsed: a line that names a cloud service, and
+                                 programs other than tokenloom and those in SHELL
+    ```sh parse-only             parsed, with every flag and value, and not run
+    ```text                      left alone
 """
 
 import ast
@@ -21,6 +26,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tokenloom import TokenloomError
 from tokenloom.cli import main
 from tokenloom.commands import COMMANDS, parser_for
 from tokenloom.commands.arguments import settings_from
@@ -34,29 +40,30 @@ STAND_INS = {
     **dict.fromkeys(["run", "RUN"], PROJECT / "run"),
     "OUT": PROJECT,
 }
+VENV = ".venv/bin/"
 HELD_ENTRY = "3"  # in the ledger of OUT
-NEEDS_MORE = re.compile(r"gs://|s3://|subscriptions/|--runner|--tpu|runner: |TF_CONFIG")
+NEEDS_CLOUD = re.compile(r"gs://|s3://|subscriptions/|--tpu|runner[ =:]+dataflow")
 # Eager steps spare each page a compilation.
 FEW_STEPS = {"steps": "2", "batch_size": "2", "eval_rows": "2", "sample_tokens": "0"}
 SMALL_MODEL = {"layers": "1", "heads": "1", "width": "8"}
 # The shell's own words, which are run, and programs that only bash's parser checks.
 SHELL = {"mkdir", "echo", "cp", "cat", "ls"}
-OTHERS = {".", "cd", "export", "python3.11", "dask", "git"}
+OTHERS = {".", "source", "cd", "export", "python3.11", "dask", "git"}
 
 
 def blocks_of(page):
-    """Without diagrams, samples of output, and the reference's lines of usage."""
-    for language, code in page.blocks:
-        first = code.split()[0]
-        if (
-            not language
-            and first in {"tokenloom", "make", *SHELL}
-            and page.path.stem != "reference"
-        ):
+    """The language, the code, and whether to run it.
+
+    Without diagrams, samples of output, and the reference's lines of usage.
+    """
+    for tag, code in page.blocks:
+        language, first = tag.removesuffix(" parse-only"), code.split()[0].removeprefix(VENV)
+        is_shell = first in {"tokenloom", "make", "pip", "python", "docker", *SHELL}
+        if not language and is_shell and page.path.stem != "reference":
             language = "sh"
-        assert language in ("", "text", "json", "python", "sh", "yaml"), f"cannot check {language}"
+        assert language in ("", "text", "json", "python", "sh", "yaml"), f"cannot check {tag}"
         if language not in ("", "text"):
-            yield language, code
+            yield language, code, language != "json" and not tag.endswith(" parse-only")
 
 
 def commands_of(script):
@@ -74,7 +81,7 @@ def commands_of(script):
                 yield from [command] * bool(command)
                 command = []
             elif command or not re.match(r"[A-Z_]+=", word):
-                command.append(word)
+                command.append(word if command else word.removeprefix(VENV))
 
 
 def parse(words):
@@ -132,8 +139,14 @@ def check_command(words, targets, beam_flags):
                 assert not word.startswith("docker/") or (ROOT / word).exists()
                 if word.startswith("settings="):
                     parse(["prepare", "in", "--out=out", *shlex.split(word.partition("=")[2])])
-        case [".venv/bin/python" | "python", script, *_] | [script] if "/" in script:
+        case ["export", variable] if variable.startswith("TF_CONFIG="):
+            config = json.loads(variable.partition("=")[2])
+            assert config["cluster"][config["task"]["type"]][config["task"]["index"]]
+        case ["python", script, *rest] | [script, *rest] if "/" in script:
             assert (ROOT / script).is_file()
+            source = (ROOT / script).read_text(encoding="utf-8")
+            for flag in re.findall(r"(?<!\S)--[\w-]+", " ".join(rest)):
+                assert f'"{flag}"' in source, f"{script} has no {flag}"
         case [program, *_]:
             assert program in SHELL | OTHERS, f"neither runs nor parses: {shlex.join(words)}"
 
@@ -145,7 +158,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def test_every_block_parses(page, targets, beam_flags):
-    for language, code in blocks_of(page):
+    for language, code, _ in blocks_of(page):
         if language == "sh":
             subprocess.run(["bash", "-n"], input=code, text=True, check=True)
             for words in commands_of(code):
@@ -164,11 +177,11 @@ def test_every_block_parses(page, targets, beam_flags):
         "tokenloom prepare gs://a/b --out gs://a/c --runner dataflow -- --projekt=p",
         "docker compose run --rm train generate run The --temprature 0",
         "cd docs && make everything",
+        ".venv/bin/tokenloom init text --output recipe.yaml",
+        ".venv/bin/python benchmarks/prepare_speed.py corpus --no-such-flag",
     ],
 )
 def test_a_faulty_line_is_noticed(line, targets, beam_flags):
-    from tokenloom import TokenloomError
-
     with pytest.raises((AssertionError, TokenloomError)):
         for words in commands_of(line):
             check_command(words, targets, beam_flags)
@@ -193,11 +206,13 @@ class Reader:
         exec(code, self._names)
 
     def yaml(self, code):
-        if recipe_from(code).inputs:
+        if not NEEDS_CLOUD.search(code) and recipe_from(code).inputs:
             self._tokenloom(["run", "block.yaml"])
 
     def sh(self, code):
         for words in commands_of(code):
+            if NEEDS_CLOUD.search(" ".join(words)):
+                continue
             if words[0] == "tokenloom" and not words[1].startswith("-"):
                 self._tokenloom(words[1:])
             elif words[0] in SHELL:
@@ -236,7 +251,7 @@ class Reader:
         elif getattr(arguments, "schedule", None):
             assert "The next cycle is at" in self._started(words).stderr.readline()
         else:
-            assert main(words) == 0, shlex.join(words)
+            assert main(words) == 0, shlex.join(["tokenloom", *words])
 
     def _shrunken_recipe(self, arguments):
         recipe = load_recipe(arguments.recipe, arguments.set, needs_inputs=False)
@@ -288,10 +303,28 @@ def gpt2(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
-def test_every_block_that_needs_no_cloud_or_cluster_runs(page, gpt2):
+@pytest.fixture
+def reader(gpt2):
     with contextlib.ExitStack() as stack:
-        reader = Reader(stack, gpt2)
-        for language, code in blocks_of(page):
-            if language != "json" and not NEEDS_MORE.search(re.sub(r"#.*", "", code)):
-                getattr(reader, language)(code)
+        yield Reader(stack, gpt2)
+
+
+def follow(page, reader):
+    for language, code, runs in blocks_of(page):
+        if runs:
+            getattr(reader, language)(code)
+
+
+def test_the_readme_s_commands_run(readme, reader):
+    follow(readme, reader)
+    assert list(Path().rglob("metrics.jsonl")), "no command of the README trained a model"
+
+
+@pytest.mark.slow
+def test_every_block_that_needs_no_cloud_or_cluster_runs(manual_page, reader):
+    follow(manual_page, reader)
+
+
+def test_a_line_that_parses_and_fails_is_noticed(reader):
+    with pytest.raises(AssertionError, match="tokenloom inspect nowhere"):
+        reader.sh("tokenloom inspect nowhere")

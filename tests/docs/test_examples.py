@@ -35,6 +35,7 @@ def text(tmp_path, monkeypatch):
     return path
 
 
+@pytest.mark.slow
 def test_from_scratch_learns_both_ways(text):
     sizes = {"vocab_size": 280, "seq_len": 32, "width": 16, "layers": 1}
     history = example("from_scratch")(text, **sizes, epochs=3, steps=20).history
@@ -51,6 +52,7 @@ def test_fine_tuning_lowers_the_loss_and_saves_the_new_weights():
     assert not np.allclose(GPT2.from_pretrained("fine-tuned")([[1, 2]]), base([[1, 2]]))
 
 
+@pytest.mark.slow
 def test_a_custom_loss_prints_on_every_step_of_both_loops(text, capsys):
     history = example("custom_loss")(text, debug=True, width=16, layers=1, steps=3).history
     assert capsys.readouterr().out.count("worst token:") >= 6
@@ -66,6 +68,7 @@ def test_a_hundred_short_strings_train_both_ways():
         assert (np.diff(history.history["loss"]) < 0).tolist() == [True] * 3
 
 
+@pytest.mark.slow
 def test_the_classifier_is_right_on_held_out_texts():
     keras.utils.set_random_seed(0)
     accuracies = example("classifier")(epochs=20).history["val_accuracy"]
