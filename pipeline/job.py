@@ -1,7 +1,6 @@
 """Everything that a stage needs to know about the job. It is sent to every worker."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import orjson
 
@@ -11,6 +10,8 @@ from tokenloom.pipeline.dataset import Manifest, runs
 from tokenloom.pipeline.dataset.storage import WORK, Storage
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.tokenizer import Tokenizer
+
+_loaded: dict[str, Tokenizer] = {}  # the last, by its file's name, which holds its digest
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,13 @@ def share_tokenizer(storage: Storage, tokenizer: Tokenizer) -> str:
     """Write it where workers can load it, since it is megabytes large, and return that name."""
     name = f"{WORK}/tokenizer-{tokenizer.sha256}.json"
     storage.write(name, tokenizer.json)
+    _loaded.clear()
+    _loaded[name] = tokenizer
     return name
 
 
-@lru_cache(maxsize=1)
 def shared_tokenizer(storage: Storage, name: str) -> Tokenizer:
-    return Tokenizer(storage.read(name), storage.path(name))
+    if (tokenizer := _loaded.get(name)) is None:
+        _loaded.clear()
+        tokenizer = _loaded[name] = Tokenizer(storage.read(name), storage.path(name))
+    return tokenizer

@@ -1,7 +1,8 @@
 """Text to token ids and back, for both the pipeline and the trainer."""
 
 import hashlib
-import mmap
+import resource
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -22,18 +23,16 @@ FIM_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 # The fast encoder is compared with the reference on this much of every batch, and on _PROBE.
-_CHECKED_DOCUMENTS = 8
+_CHECKED_DOCUMENTS, _CHECKED_ONCE_PROVEN, _PROVEN_BYTES = 8, 2, 32 << 20
 _CHECKED_BYTES = 2048
 _PROBE = (
     "It's 12,345 o'clock:\r\n\n\t  naïve e\u0301 हिन्दी العَرَبِيَّة 日本語 "
     f"\U0001f469\u200d\U0001f52c {END_OF_TEXT} \x00 "
 ).encode()
-_GROUP_BYTES = 1 << 20  # encoded at once. `tokenizers` needs about 100 times that in memory.
-# Joined by this noncharacter, which is made a token, documents encode in a third less time.
-_SEPARATOR = "\U0010fffe".encode()
+_REFERENCE_BATCH_BYTES = 1 << 20  # `tokenizers` needs about 100 times its input in memory
 # gigatoken remembers every distinct word, and is half as fast until it knows the usual ones. So it
-# is renewed, but only once it has encoded this much and the process has grown by that much.
-_FAST_LIFETIME_BYTES, _FAST_MEMORY_BYTES = 128 << 20, 192 << 20
+# is renewed after this much text, but only in a process that has grown beyond that.
+_FAST_LIFETIME_BYTES, _LARGE_PROCESS_BYTES = 128 << 20, 512 << 20
 
 Ids = NDArray[np.uint32]
 
@@ -56,7 +55,7 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise TokenloomError(f"{name} is not a valid tokenizer.json: {error}") from None
         self._reference.encode_special_tokens = True
-        self._encoded_bytes = self._memory_limit = 0
+        self._encoded_bytes = 0
         specials = {t["content"]: t["id"] for t in spec.get("added_tokens") or () if t["special"]}
         end_name = next((known for known in _END_NAMES if known in specials), None)
         if end_name is None:
@@ -151,61 +150,35 @@ class Tokenizer:
 
     def encode_quickly(self, text: str) -> Ids:
         """For parts of texts that `encode_batch` has seen, and so has checked the fast path on."""
-        raw = text.encode()
-        is_slow = self._fast is None or _SEPARATOR in raw
-        return np.array(self.encode(text) if is_slow else self._fast.encode(raw), np.uint32)
+        ids = self.encode(text) if self._fast is None else self._fast.encode(text.encode())
+        return np.array(ids, np.uint32)
 
     def encode_batch(self, texts: Sequence[bytes]) -> list[Ids]:
         """The ids of many UTF-8 texts, with no end-of-text, by the fastest encoder that agrees."""
-        if self._fast is not None and self._has_outgrown_its_memory():
+        is_old = self._encoded_bytes > _FAST_LIFETIME_BYTES
+        if is_old and self._fast is not None and _peak_memory() > _LARGE_PROCESS_BYTES:
             del self._fast
             self._encoded_bytes = 0
         if self._fast is not None and not self._fast_agrees(texts):
             warn("gigatoken disagrees with `tokenizers` on this text; using `tokenizers`.")
             self._fast = None
-        sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        self._encoded_bytes += int(sizes.sum())
-        cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _GROUP_BYTES)) + 1
-        encode = self._by_reference if self._fast is None else self._by_fast
+        self._encoded_bytes += sum(map(len, texts))
+        if self._fast is not None:
+            # Copied, because each result holds on to a buffer of at least 4 kB.
+            return list(map(np.ndarray.copy, map(self._fast.encode, texts)))
         encoded: list[Ids] = []
-        for start, stop in pairwise([0, *cuts.tolist(), len(texts)]):
-            encoded += encode(texts[start:stop])
+        ends = np.cumsum([len(text) for text in texts]) // _REFERENCE_BATCH_BYTES
+        cuts = [0, *(np.flatnonzero(np.diff(ends)) + 1), len(texts)]
+        for start, stop in pairwise(cuts):
+            batch = [text.decode() for text in texts[start:stop]]
+            results = self._reference.encode_batch_fast(batch, add_special_tokens=False)
+            encoded += [np.array(result.ids, np.uint32) for result in results]
         return encoded
-
-    def _by_reference(self, texts: Sequence[bytes]) -> list[Ids]:
-        batch = [text.decode() for text in texts]
-        results = self._reference.encode_batch_fast(batch, add_special_tokens=False)
-        return [np.array(result.ids, np.uint32) for result in results]
-
-    def _by_fast(self, texts: Sequence[bytes]) -> list[Ids]:
-        if self._can_join:
-            encoded = self._joined(texts)
-            return encoded if len(encoded) == len(texts) else self._by_reference(texts)
-        return [self.encode_quickly(text.decode()) for text in texts]
-
-    def _joined(self, texts: Sequence[bytes]) -> list[Ids]:
-        """More than there are texts, if one holds the separator."""
-        ids = self._fast.encode(_SEPARATOR.join(texts))
-        cuts = [-1, *np.flatnonzero(ids == self._separator_id).tolist(), len(ids)]
-        return [ids[before + 1 : stop] for before, stop in pairwise(cuts)]
-
-    @cached_property
-    def _can_join(self) -> bool:
-        """Not if the start of a text is marked, as SentencePiece does."""
-        return [ids.tolist() for ids in self._joined([_PROBE] * 2)] == [
-            self._fast.encode(_PROBE).tolist()
-        ] * 2
 
     @cached_property
     def _fast(self) -> Any:
         spec = orjson.loads(self.json)
-        added, vocabulary = spec.get("added_tokens") or [], spec["model"].get("vocab")
-        if not isinstance(vocabulary, dict):  # Unigram
-            return None
-        self._separator_id = max([*vocabulary.values(), *(token["id"] for token in added)]) + 1
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-        separator = {"id": self._separator_id, "content": _SEPARATOR.decode(), **flags}
-        spec["added_tokens"] = [*(token for token in added if not token["special"]), separator]
+        spec["added_tokens"] = [t for t in spec.get("added_tokens") or () if not t["special"]]
         try:
             import gigatoken
 
@@ -214,20 +187,16 @@ class Tokenizer:
             return None
 
     def _fast_agrees(self, texts: Sequence[bytes]) -> bool:
-        sample = [_PROBE, *texts[:: len(texts) // _CHECKED_DOCUMENTS + 1]]
-        heads = [text[:_CHECKED_BYTES].decode(errors="ignore").encode() for text in sample]
-        heads = [head.replace(_SEPARATOR, b"") for head in heads]
-        found, expected = self._by_fast(heads), self._by_reference(heads)
-        return all(map(np.array_equal, found, expected))
+        is_proven = self._encoded_bytes > _PROVEN_BYTES
+        count = _CHECKED_ONCE_PROVEN if is_proven else _CHECKED_DOCUMENTS
+        sample = [_PROBE, *texts[:: len(texts) // count + 1]]
+        heads = (text[:_CHECKED_BYTES].decode(errors="ignore") for text in sample)
+        return all(self._fast.encode(head).tolist() == self.encode(head) for head in heads)
 
-    def _has_outgrown_its_memory(self) -> bool:
-        try:
-            pages = int(Path("/proc/self/statm").read_bytes().split()[1])
-        except OSError:  # not Linux
-            return self._encoded_bytes > _FAST_LIFETIME_BYTES
-        resident = pages * mmap.PAGESIZE
-        self._memory_limit = self._memory_limit or resident + _FAST_MEMORY_BYTES
-        return self._encoded_bytes > _FAST_LIFETIME_BYTES and resident > self._memory_limit
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _from_bucket(url: str) -> tuple[bytes, str]:

@@ -4,14 +4,17 @@ Beam's own worker processes each import Beam, which takes seconds, and talk over
 runs the graph in this process, and hands each stage's elements to a pool that needs no Beam.
 """
 
+import contextlib
 import gc
+import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import resource_tracker
 from typing import Any, NamedTuple, Self
 
 from tokenloom.errors import TokenloomError
@@ -25,6 +28,12 @@ from tokenloom.progress import Progress
 
 _SMALL_JOB = 4 << 20  # bytes of input that one process handles before others have started
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+# Each task frees what the next needs. Kept, and in huge pages, that memory is not faulted in anew.
+_ONE_HEAP = {
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
+    ":glibc.malloc.trim_threshold=0x10000000",
+}
 _running: dict[str, "Workers"] = {}
 
 
@@ -60,9 +69,12 @@ class Pool:
 
         count, is_new = job.settings.workers or loky.cpu_count(), self._executor is None
         if is_new:
+            env = _ONE_HEAP | dict(os.environ) | _ONE_THREAD
             self._executor = loky.ProcessPoolExecutor(
-                count, initializer=_begin, initargs=(os.getpid(),), env=_ONE_THREAD
+                count, initializer=_begin, initargs=(os.getpid(),), env=env
             )
+            with _ctrl_c_held():
+                self._executor.submit(int)  # the first task starts the processes
         reading = {task.number: self.submit(read, job, task) for task in tasks}
         for _ in range(count * is_new):
             self._executor.submit(_load_tokenizer, job)
@@ -146,8 +158,20 @@ def _as_done(futures: list[Future[Any]], sizes: list[int]) -> Iterable[tuple[Any
     return ((future.result(), size_of[future]) for future in as_completed(futures))
 
 
+@contextlib.contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """Processes that start meanwhile inherit this, so Ctrl-C cannot break into their imports."""
+    resource_tracker.ensure_running()  # whose start would let the signal through again
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _begin(parent: int) -> None:
     """A worker leaves Ctrl-C and SIGTERM to its parent, and does not outlive it."""
+    import loky
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -156,6 +180,8 @@ def _begin(parent: int) -> None:
 
     for sent_to_the_group in (signal.SIGINT, signal.SIGTERM):
         signal.signal(sent_to_the_group, signal.SIG_IGN)
+    # loky takes 300 MB of growth for a leak, and would replace the process, with a warning.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     gc.set_threshold(100_000)  # stages hold long lists, which every collection would walk
     threading.Thread(target=watch, daemon=True).start()
 

@@ -32,11 +32,11 @@ def pack(lengths: Integers, row_length: int) -> Integers:
 
     Leaves about 0.02% padding on web-like text, and cuts no piece.
     """
-    placed: list[int] = []
+    row_count = int(np.count_nonzero(lengths == row_length))  # those need no search
+    placed = list(range(row_count))
     rooms: list[int] = []  # the distinct amounts of room in open rows, ascending
     rows_with: dict[int, list[int]] = {}
-    row_count = 0
-    distinct, counts = np.unique(lengths, return_counts=True)
+    distinct, counts = np.unique(lengths[lengths != row_length], return_counts=True)
     for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
         while left:
             at = bisect_left(rooms, length)

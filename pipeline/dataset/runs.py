@@ -55,7 +55,8 @@ def files(storage: Storage, history: History, kind: Kind) -> list[File]:
 
 def find(storage: Storage, kind: Kind, among: Sequence[File], keys: Keys) -> pa.Table:
     """The rows that have one of these keys. A hash's key is its first half."""
-    keys = np.unique(keys)
+    keys = np.sort(keys)  # `np.unique` takes many times as long
+    keys = np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
     return _select(storage, kind, among, keys, keys)
 
 

@@ -1,6 +1,7 @@
 """Beam itself: imported and run without touching the user's logging, with options checked."""
 
 import contextlib
+import gc
 import io
 import logging
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,22 @@ def hushed() -> Iterator[None]:
         logging.getLogger().removeHandler(silence)
 
 
-with hushed():
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Importing Beam makes 300,000 lasting objects. Collecting among them would add a half."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # straight to the oldest generation, which is seldom walked
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+with hushed(), _uncollected():
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 

@@ -10,17 +10,19 @@ from tokenloom.progress import warn
 
 # GPT-2's tokenizer gives English over 4, and Hindi, Arabic, Russian and Japanese under this.
 _POOR_BYTES_PER_TOKEN = 2.5
-_DECODED_DOCUMENTS = 64
+_DECODED_DOCUMENTS = 256  # over all buckets, and at most 64 of a shard
 _DECODED_BYTES = 1024
 
 
-def measure(tokenizer: Tokenizer, texts: Sequence[bytes], ids: Sequence[Ids]) -> Counter[str]:
+def measure(
+    tokenizer: Tokenizer, texts: Sequence[bytes], ids: Sequence[Ids], buckets: int
+) -> Counter[str]:
     markers = tuple(
         f"{marker}{end}".encode()
         for marker in {END_OF_TEXT, tokenizer.end_of_text}
         for end in ("", " ", "\n", "\n\n")
     )
-    sample = texts[:: len(texts) // _DECODED_DOCUMENTS + 1]
+    sample = texts[:: len(texts) // min(_DECODED_DOCUMENTS // buckets + 1, 64) + 1]
     heads = list(map(_head, sample))
     encoded = map(tokenizer.encode_quickly, heads)
     return Counter(

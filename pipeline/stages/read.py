@@ -12,6 +12,7 @@ from xxhash import xxh3_128_digest
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.changes import content_of
+from tokenloom.pipeline.dataset.index import Keys, numbers_of
 from tokenloom.pipeline.dataset.storage import StoreOutage
 from tokenloom.pipeline.formats.source import MALFORMED, TOO_LARGE, Batch, Notes, Part, Source
 from tokenloom.pipeline.job import Job
@@ -20,14 +21,7 @@ from tokenloom.pipeline.objects.files import prefetch
 from tokenloom.pipeline.reading import UNREADABLE, Task, read_batches
 from tokenloom.pipeline.stages import rejects
 from tokenloom.pipeline.stages.receipts import once
-from tokenloom.pipeline.stages.spill import (
-    DOCUMENT_WEIGHT,
-    Keys,
-    Spill,
-    first_of_equals,
-    halves,
-    write_spill,
-)
+from tokenloom.pipeline.stages.spill import DOCUMENT_WEIGHT, Spill, first_of_equals, write_spill
 from tokenloom.pipeline.stages.tally import Tally
 from tokenloom.pipeline.streaming.faults import Fault, diagnose
 from tokenloom.pipeline.streaming.settings import StreamSettings
@@ -190,8 +184,8 @@ class _Held:
             result.tally.dropped += Counter(reject[2] for reject in self.rejected)
 
     def _sorted(self, job: Job, documents_before: int) -> pa.Table:
-        hashes = pa.array(list(map(xxh3_128_digest, self.texts)), pa.binary(16))
-        numbers, names = halves(hashes), [source.name for source in self.known]
+        hashes = pa.chunked_array([list(map(xxh3_128_digest, self.texts))], pa.binary(16))
+        numbers, names = numbers_of(hashes), [source.name for source in self.known]
         order = np.lexsort(numbers.T[::-1])
         if job.settings.dedup != "off":  # here already, or one bucket would get every repeat
             firsts = order[first_of_equals(numbers[order])]

@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tokenloom.pipeline.dataset.index import Keys
 from tokenloom.pipeline.dataset.storage import Storage
 from tokenloom.pipeline.stages import ranged
-
-Keys = NDArray[np.uint64]
 
 # A document weighs its bytes and this much more, which is about what it costs to handle one.
 DOCUMENT_WEIGHT = 128
@@ -87,15 +86,6 @@ def key_range(bucket: int, buckets: int) -> tuple[int, int]:
 @lru_cache(maxsize=4)
 def _first_keys(buckets: int) -> Keys:
     return np.array([key_range(bucket, buckets)[0] for bucket in range(buckets)], np.uint64)
-
-
-def halves(hashes: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:
-    """128-bit hashes as [count, 2] numbers. The first of each is its key."""
-    if len(hashes) == 0:
-        return np.empty((0, 2), np.uint64)
-    array = hashes.combine_chunks() if isinstance(hashes, pa.ChunkedArray) else hashes
-    numbers = np.frombuffer(array.buffers()[1], ">u8", 2 * len(array), 16 * array.offset)
-    return numbers.astype(np.uint64).reshape(-1, 2)
 
 
 def first_of_equals(ordered: NDArray[np.uint64]) -> NDArray[np.int64]:

@@ -18,7 +18,7 @@ from tokenloom.pipeline.stages.match import drop_matched
 from tokenloom.pipeline.stages.plan import Placed, Plan
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.rejects import write_rejects
-from tokenloom.pipeline.stages.spill import gather, halves
+from tokenloom.pipeline.stages.spill import gather
 from tokenloom.pipeline.stages.tally import TALLIES, Tally
 
 
@@ -45,7 +45,7 @@ def _write_bucket(job: Job, bucket: int, members: list[Placed]) -> Tally:
         rejects += near
     tally = Tally(kept=len(table), dropped=Counter(reject[2] for reject in rejects))
     tally.rejects = write_rejects(job, rejects)
-    held_out = halves(table["hash"])[:, 0] < np.uint64(plan.threshold)
+    held_out = index.numbers_of(table["hash"])[:, 0] < np.uint64(plan.threshold)
     held_out |= table["validation"].to_numpy()
     for split, rows in (("train", ~held_out), ("val", held_out)):
         if rows.any():
@@ -66,7 +66,7 @@ def _write_shard(
 ) -> None:
     tokenizer = shared_tokenizer(job.storage, plan.tokenizer)
     ids = tokenizer.encode_batch(texts)
-    tally.fit += fit.measure(tokenizer, texts, ids)
+    tally.fit += fit.measure(tokenizer, texts, ids, plan.buckets)
     owners, variants, sizes = list(range(len(texts))), [0] * len(texts), list(map(len, texts))
     if split == "train" and job.settings.copies:
         copies = job.augmentation.copies_of(documents, texts, ids, tokenizer, job.settings.seq_len)

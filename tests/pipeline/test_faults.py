@@ -125,6 +125,29 @@ def test_workers_do_not_outlive_a_killed_job(write_jsonl, prose, tmp_path):
     assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_ctrl_c_cannot_reach_a_worker_that_is_starting(write_jsonl, tmp_path):
+    """Python imports sitecustomize before anything else, in a worker too."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal, sys\n"
+        "if '--pipe' in sys.orig_argv:\n"
+        "    open('pressed', 'w').close()\n"
+        "    os.kill(os.getpid(), signal.SIGINT)\n"
+    )
+    write_jsonl(tmp_path / "a.jsonl", ["one"])
+    words = "-m tokenloom prepare a.jsonl --out out --tokenizer bytes --workers 2"
+    job = subprocess.run(
+        [sys.executable, *words.split()],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert (tmp_path / "pressed").exists()
+    assert job.returncode == 0 and "KeyboardInterrupt" not in job.stderr
+
+
 def test_a_worker_that_dies_gets_a_message(prepare, write_jsonl, tmp_path):
     with pytest.raises(TokenloomError, match="a worker process died"):
         prepare(write_jsonl(tmp_path / "a.jsonl", ["one"]), filter=lambda _: os._exit(1), workers=2)

@@ -3,9 +3,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tokenizers
-from tokenizers.pre_tokenizers import ByteLevel, Metaspace
 
+from tokenloom.pipeline import tokenizer as tokenizer_module
 from tokenloom.pipeline.tokenizer import Tokenizer
 
 TEXTS = ["It's 2 o'clock.\n\n", "a literal <|endoftext|> marker", "हिन्दी 日本語 🙂", " ", ""]
@@ -28,30 +27,14 @@ def test_the_fast_path_is_taken_and_agrees_with_the_reference(gpt2_json):
     assert 50256 not in encoded(tokenizer)[1]
 
 
-def test_a_document_that_holds_the_separator_stays_one(gpt2_json):
-    tokenizer, texts = Tokenizer(gpt2_json), ["before", "one \U0010fffe document", "after"]
-    expected = [tokenizer.encode(text) for text in texts]
-    assert [ids.tolist() for ids in tokenizer.encode_batch([t.encode() for t in texts])] == expected
-    assert [tokenizer.encode_quickly(text).tolist() for text in texts] == expected
-
-
-@pytest.mark.parametrize(
-    "cutter",
-    [ByteLevel(add_prefix_space=True), Metaspace(prepend_scheme="first"), Metaspace()],
-    ids=["prefix space", "marked start", "marked pieces"],
-)
-def test_neighbours_in_a_batch_do_not_change_a_document(cutter, prose):
-    learned = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
-    learned.pre_tokenizer = cutter
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=500, special_tokens=["</s>"], initial_alphabet=ByteLevel.alphabet()
-    )
-    learned.train_from_iterator(prose(20), trainer)
-    learned.add_tokens([tokenizers.AddedToken("<tag>", lstrip=True, rstrip=True)])
-    texts = [*prose(30), "ends  ", "<tag>", "  begins", "", "\n", "\nab <tag> cd\n", "ef"]
-    tokenizer = Tokenizer.load(learned)
-    found = tokenizer.encode_batch([text.encode() for text in texts])
-    assert [ids.tolist() for ids in found] == [tokenizer.encode(text) for text in texts]
+@pytest.mark.parametrize(("large_from", "renewed"), [(1 << 20, True), (1 << 50, False)])
+def test_the_fast_path_forgets_its_words_only_in_a_large_process(monkeypatch, large_from, renewed):
+    monkeypatch.setattr(tokenizer_module, "_FAST_LIFETIME_BYTES", 10)
+    monkeypatch.setattr(tokenizer_module, "_LARGE_PROCESS_BYTES", large_from)
+    tokenizer = Tokenizer.load("bytes")
+    first = tokenizer._fast
+    assert encoded(tokenizer) == encoded(tokenizer) == [list(text.encode()) for text in TEXTS]
+    assert (tokenizer._fast is not first) == renewed
 
 
 def test_without_gigatoken_the_reference_takes_over(gpt2_json, monkeypatch):
@@ -62,7 +45,6 @@ def test_without_gigatoken_the_reference_takes_over(gpt2_json, monkeypatch):
 
 def test_a_fast_path_that_disagrees_is_dropped(capsys):
     tokenizer = Tokenizer.load("bytes")
-    assert tokenizer._fast is not None
     tokenizer._fast = SimpleNamespace(encode=lambda text: np.zeros(1, np.uint32))
     assert encoded(tokenizer) == [list(text.encode()) for text in TEXTS]
     assert "gigatoken disagrees" in capsys.readouterr().err
