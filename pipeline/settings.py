@@ -1,6 +1,8 @@
 """The options of `tokenloom prepare`."""
 
 import codecs
+import os
+import re
 from dataclasses import dataclass
 
 from tokenloom.errors import TokenloomError
@@ -164,7 +166,12 @@ class PrepareSettings(CleanSettings):
             raise TokenloomError("--copies needs an --augment, such as --augment typo.")
         if self.copies is None:
             object.__setattr__(self, "copies", 1 if self.augment else 0)
-        _ = self.vocabulary_to_learn
+        if self.vocabulary_to_learn is None and isinstance(self.tokenizer, str):
+            size = re.fullmatch(r"(?:[A-Za-z]+[:=])?(\d+)", self.tokenizer)
+            if size and not os.path.exists(self.tokenizer):
+                raise TokenloomError(
+                    f"--tokenizer {self.tokenizer} names none. Did you mean {TRAINED}{size[1]}?"
+                )
         object.__setattr__(self, "runner", checked_runner(self.runner, self.beam_options))
         if self.dry_run and self.runner != "dataflow":
             raise TokenloomError(

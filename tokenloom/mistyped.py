@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 from tokenloom.errors import squashed
 
+RECIPE_SUFFIXES = (".yaml", ".yml")  # by which a recipe is told from text, or from a folder
+
 # What other tools call ours. No spelling distance finds these.
 _ELSEWHERE_CALLED = {
     "accumulate": "gradient_accumulation_steps grad_accum accumulation_steps",

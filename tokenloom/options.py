@@ -73,7 +73,7 @@ class Settings:
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any], **others: type["Settings"]) -> Self:
-        """`others` are the settings of other functions, to which a keyword may belong."""
+        """From a Python caller, whose keyword may belong to one of the `others` functions."""
         for key in values:
             if key not in cls.names():
                 name, places = meant(key, cls.names(), {f: s.names() for f, s in others.items()})
@@ -81,7 +81,12 @@ class Settings:
                 if places:
                     hint = f" {name} is an option of {listed(places)}."
                 raise TokenloomError(f'there is no option "{key}".{hint}')
-        return cls(**values)
+        try:
+            return cls(**values)
+        except TokenloomError as error:  # it names a flag, and the caller wrote a keyword
+            given, verb, rest = str(error).partition(" must be ")
+            keyword = next((name for name in values if flag(name) == given), given)
+            raise TokenloomError(keyword + verb + rest) from None
 
     def result_values(self) -> dict[str, Any]:
         """The settings that affect the result, as JSON would give them back."""

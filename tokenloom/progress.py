@@ -30,7 +30,7 @@ def size(count: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} bytes"
+    return "1 byte" if round(count) == 1 else f"{count:.0f} bytes"
 
 
 class Progress:

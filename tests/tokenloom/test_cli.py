@@ -50,9 +50,12 @@ def test_every_command_is_listed_and_has_help(command, name):
         ("train d --out r --batchsize 8", "Did you mean --batch-size?"),
         ("train d --output r", "Did you mean --out?"),
         ("train d -o r", "Did you mean --out?"),
-        ("train d --out r --seq_len 8", "--seq-len is an option of prepare and stream."),
+        ("train d --out r --seq_len 8", "--seq-len is an option of prepare, stream and preview."),
         ("run r.yaml --lr 1", "write --set train.learning_rate=... or"),
         ("generate m --prompt Once", "without a flag"),
+        ("train d --out r --resume", "The same command again goes on"),
+        ("r.yaml", "Did you mean tokenloom run r.yaml?"),
+        ("run r.yaml train.steps=5", "write --set KEY=VALUE"),
         ("evaluate m a", "Did you mean eval?"),
         ("train d", "required: --out"),
     ],
@@ -75,6 +78,7 @@ def test_a_bad_value_is_refused_by_its_flag(command):
         ("train d --out r --model smal", "small"),
         ("train d --out r --precision bf16", "bfloat16"),
         ("prepare a --out d --normalize nfkc", "NFKC"),
+        ("prepare a --out d --tokenizer bpe:8192", "train:8192"),
         ("preview a --augment word-swap", "word_swap"),
         ("preview a --augment typo=0.1", "typo"),
         ("preview a --augment typo:probability=1", "p"),
@@ -93,6 +97,11 @@ def test_a_mistyped_keyword_is_refused_with_the_right_word(keyword, hint):
         tokenloom.train("d", out="r", **{keyword: 1})
 
 
+def test_a_bad_value_from_python_is_refused_by_its_keyword():
+    with pytest.raises(tokenloom.TokenloomError, match=r"^batch_size must be at least 1, not 0"):
+        tokenloom.train("d", out="r", batch_size=0)
+
+
 def test_inputs_may_follow_flags():
     arguments = parser_for("prepare").parse(["a", "--out", "d", "b", "--augment", "typo", "c"])
     assert (arguments.inputs, arguments.augment) == (["a", "b", "c"], ["typo"])
@@ -107,8 +116,9 @@ def test_a_prompt_may_begin_with_a_dash(words):
 
 
 def test_a_system_error_names_the_file(cli, tmp_path):
-    result = cli("run", tmp_path / "absent.yaml", ok=False)
-    assert result.stderr == f"error: {tmp_path}/absent.yaml: No such file or directory\n"
+    (tmp_path / "file").touch()
+    result = cli("run", tmp_path / "file/recipe.yaml", ok=False)
+    assert result.stderr == f"error: {tmp_path}/file/recipe.yaml: Not a directory\n"
 
 
 def test_a_closed_pipe_ends_quietly(prepared):

@@ -143,6 +143,7 @@ def test_nothing_is_replaced_and_nothing_is_written_for_no_text(command):
     Path("blank.txt").write_text("\n")
     assert "holds no file to read" in command("init", "empty", status=1).err
     assert "has no document" in command("init", "blank.txt", status=1).err
+    assert "ends in .yaml" in command("init", "blank.txt", "--out", "model", status=1).err
     assert not Path("recipe.yaml").exists()
     Path("recipe.yaml").write_text("mine")
     assert "exists already" in command("init", "recipe.yaml", status=1).err

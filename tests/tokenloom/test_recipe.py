@@ -148,12 +148,24 @@ def test_a_mistake_is_named_with_its_line(load, text, message):
         ("train.seq-len=8", r"Did you mean prepare.seq_len\?"),
         ("trian.model=tiny", r"Did you mean train.model\?"),
         ("train.steps=many", "--set train.steps=many: train.steps must be a whole number"),
+        ("format=2", "--set format=2: .* of format 1 only"),
         ("prepare.inputs=[a", "write a list as"),
     ],
 )
 def test_a_mistake_in_set_is_named(load, override, message):
     with pytest.raises(TokenloomError, match=message):
         load(PLAIN, override)
+
+
+def test_what_is_no_recipe_is_met_with_the_way_to_one(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(PLAIN)
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n' * 2)
+    (tmp_path / "a.txt").write_text("Some text.")
+    for name in "a.jsonl", "a.txt", ".":
+        with pytest.raises(TokenloomError, match="tokenloom init INPUT"):
+            load_recipe(tmp_path / name)
+    with pytest.raises(TokenloomError, match=r"does not exist. Did you mean .*recipe\.yaml\?"):
+        load_recipe(tmp_path / "recipe.yml")
 
 
 def test_a_substitution_table_is_relative_to_the_recipe(tmp_path):

@@ -21,7 +21,7 @@ from tokenloom.commands import (
 )
 from tokenloom.commands.arguments import Parser, UsageError
 from tokenloom.errors import listed
-from tokenloom.mistyped import meant
+from tokenloom.mistyped import RECIPE_SUFFIXES, meant
 
 COMMANDS = {
     "init": init,
@@ -63,6 +63,8 @@ def dispatch(words: list[str]) -> int | None:
             likeliest = (
                 _ALSO_CALLED.get(name) or meant(name, [*COMMANDS, "--help", "--version"], {})[0]
             )
+            if name.lower().endswith(RECIPE_SUFFIXES):
+                likeliest = f"tokenloom run {name}"
             hint = f" Did you mean {likeliest}?" if likeliest else ""
             raise UsageError(
                 f'there is no command "{name}".{hint}\nThe commands are {listed(COMMANDS)}.'

@@ -74,6 +74,8 @@ class Parser(argparse.ArgumentParser):
     def _hint(self, word: str, others: Mapping[str, list[str]]) -> str:
         if word in _BEAM_FLAGS and "--beam-options" in self.flags:
             return " Beam's options go last, after a -- on its own."
+        if squashed(word) in ("resume", "continue", "resumefromcheckpoint"):
+            return " The same command again goes on where it stopped."
         if squashed(word) in ("prompt", "input", "inputs", "data", "dataset", "recipe", "config"):
             return f" Give that without a flag:\n{self.format_usage().strip()}"
         flag, commands = meant(word, self.flags, others)
@@ -88,6 +90,8 @@ class Parser(argparse.ArgumentParser):
         return f" {flag} is an option of {listed(commands)}."
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments") and "--set" in self.flags:
+            message += "\nTo override a key, write --set KEY=VALUE, as in --set train.steps=500."
         raise UsageError(f"{message}\nSee {self.prog} --help.")
 
 

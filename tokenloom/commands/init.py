@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tokenloom.commands.arguments import INPUT_HELP, Parser, settings_from
 from tokenloom.errors import TokenloomError
+from tokenloom.mistyped import RECIPE_SUFFIXES
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.progress import say, warn
 
@@ -20,15 +21,18 @@ def add_arguments(parser: Parser) -> None:
         "--out",
         default="recipe.yaml",
         metavar="FILE",
-        help="the recipe to write, which must not exist (default: recipe.yaml)",
+        help="the .yaml file to write, which must not exist (default: recipe.yaml)",
     )
     parser.add_settings(ReadSettings, document="reading")
 
 
 def execute(arguments: Namespace) -> None:
     given, file = settings_from(arguments, ReadSettings), arguments.out
-    if "://" in file or not os.path.basename(file) or os.path.isdir(file):
-        raise TokenloomError(f"--out must be a local file, such as recipe.yaml, not {file!r}.")
+    if "://" in file or not file.lower().endswith(RECIPE_SUFFIXES):
+        raise TokenloomError(
+            f"--out must be a local file that ends in .yaml, such as recipe.yaml, not {file!r}.\n"
+            "The recipe itself says where the dataset and the model go."
+        )
     if os.path.lexists(file):
         raise TokenloomError(f"{file} exists already. Delete it, or name another with --out.")
 
@@ -60,7 +64,8 @@ def execute(arguments: Namespace) -> None:
 
 
 def _create(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
     file = path.open("xb")
     try:
         with file:

@@ -26,7 +26,8 @@ def recipe_text(
     folder, stem = Path(file).parent.resolve(), Path(file).stem
     out = spelled(str(folder / ("out" if stem == "recipe" else f"{stem}-out")), folder)
     paths = [spelled(item, folder) for item in inputs]
-    prompt = " ".join(sample.texts[0].split()[:2])[:16]
+    first, *second = sample.texts[0].split()[:2]
+    prompt = both if len(both := " ".join([first, *second])) <= 16 else first[:16]
     lines = [
         f"# For {amount(sample)}. To prepare, train, evaluate, export and sample:",
         f"#   {escaped(run_command(file))}",

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, did_you_mean
 from tokenloom.options import Settings
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.recipe.keys import KEYS, OWN_KEYS, SECTIONS, suggestion
 from tokenloom.recipe.paths import anchored
-from tokenloom.recipe.syntax import parse, place_of
+from tokenloom.recipe.syntax import HOW_TO_BEGIN, check_format, parse, place_of
 from tokenloom.retraining.settings import RetrainSettings
 from tokenloom.trainer.generate_settings import GenerateSettings
 from tokenloom.trainer.settings import TrainSettings
@@ -60,7 +60,7 @@ def load_recipe(
     folder = Path(path).parent.resolve()
     entries = {
         key: _entry(key, node, place, folder)
-        for key, node, place in _leaves(parse(Path(path).read_bytes(), path), path)
+        for key, node, place in _leaves(parse(_read(path), path), path)
     }
     entries |= dict(map(_override, overrides))
     values = {key: entry.value for key, entry in entries.items()}
@@ -84,6 +84,17 @@ def load_recipe(
         generate=_settings(GenerateSettings, "generate", entries, path),
         prompts=values.get("generate.prompts", [""]),
     )
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except IsADirectoryError:
+        problem = "is a folder, and a recipe is a YAML file."
+    except FileNotFoundError:
+        beside = (str(file) for file in Path(path).parent.glob("*.y*ml"))
+        problem = f"does not exist.{did_you_mean(path, beside)}"
+    raise TokenloomError(f"{path} {problem}\n{HOW_TO_BEGIN}")
 
 
 def _leaves(
@@ -118,6 +129,8 @@ def _override(assignment: str) -> tuple[str, _Entry]:
     place = f"--set {assignment}"
     if not equals or key in SECTIONS:
         raise TokenloomError(f"{place}: write KEY=VALUE, as in --set train.steps=500.")
+    if key == "format":
+        check_format(text, place)
     node: yaml.Node = yaml.ScalarNode(_NULL if text in ("", "null") else "", text)
     if text.startswith("[") and key in KEYS and KEYS[key].repeatable:
         try:

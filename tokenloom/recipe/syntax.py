@@ -5,8 +5,10 @@ import re
 import yaml
 
 from tokenloom.errors import TokenloomError
+from tokenloom.mistyped import RECIPE_SUFFIXES
 from tokenloom.recipe.keys import FORMAT
 
+HOW_TO_BEGIN = "To write a recipe for your text, run tokenloom init INPUT."
 _PASTED = {
     r"\t": "has a tab. Use spaces, not tabs",
     r"\xa0": "has a no-break space (U+00A0). Type a plain space there",
@@ -35,20 +37,27 @@ def parse(data: bytes, path: str) -> yaml.MappingNode:
             "Save the file as plain UTF-8 text."
         ) from None
     except yaml.MarkedYAMLError as error:
-        raise TokenloomError(_syntax_error(error, text, path)) from None
+        advice = "" if path.lower().endswith(RECIPE_SUFFIXES) else f"\n{HOW_TO_BEGIN}"
+        raise TokenloomError(_syntax_error(error, text, path) + advice) from None
     except RecursionError:
         raise TokenloomError(f"{path} is nested too deeply to be a recipe.") from None
     if not isinstance(root, yaml.MappingNode):
         raise TokenloomError(
-            f"{path} is not a recipe, which is YAML with the keys out, prepare and train."
+            f"{path} is not a recipe, which is YAML with the keys out, prepare and train.\n"
+            + HOW_TO_BEGIN
         )
     for key, value in root.value:  # before any other key, which a later format may have added
-        if key.value == "format" and value.value != str(FORMAT):
-            raise TokenloomError(
-                f"{place_of(path, key)}: this tokenloom reads recipes of format {FORMAT} only. "
-                "For a later format, upgrade tokenloom."
-            )
+        if key.value == "format":
+            check_format(value.value, place_of(path, key))
     return root
+
+
+def check_format(value: object, place: str) -> None:
+    if value != str(FORMAT):
+        raise TokenloomError(
+            f"{place}: this tokenloom reads recipes of format {FORMAT} only. "
+            "For a later format, upgrade tokenloom."
+        )
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: str) -> str:
