@@ -17,8 +17,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.pipeline import changes, generators, runners
 from tokenloom.pipeline.dataset import Commit, Dataset, housekeeping
 from tokenloom.pipeline.dataset.schema import Position
-from tokenloom.pipeline.dataset.storage import WORK, Storage, scheme
-from tokenloom.pipeline.formats.fields import Fields
+from tokenloom.pipeline.dataset.storage import WORK, Storage, absolute_storage
 from tokenloom.pipeline.formats.source import Part
 from tokenloom.pipeline.inputs import Listing, list_inputs
 from tokenloom.pipeline.settings import PrepareSettings
@@ -36,16 +35,11 @@ class Prepared:
 
 def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepared:
     began = time.monotonic()
-    if scheme(out) not in (None, "gs"):
-        raise TokenloomError(f"--out must be a local folder or a gs:// URL, not {out}.")
     runners.check([*inputs, *settings.val], out, settings)
-    if os.path.exists(out) and not os.path.isdir(out):
-        raise TokenloomError(f"{out} is a file, and --out must be a folder.")
-    Fields(settings)  # refuses a faulty --template
     listing = list_inputs(inputs, settings.val, out)
     if listing.skipped:
         say(f"Skipped {listing.describe_skipped(100)}.")
-    storage = Storage(out if scheme(out) else os.path.abspath(out))
+    storage = absolute_storage(out)
     is_new = not storage.is_remote and not os.path.exists(out)
     with storage.lock():
         housekeeping.claim(storage)

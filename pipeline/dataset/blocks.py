@@ -1,8 +1,7 @@
 """A split's blocks as columns, since a terabyte has three million."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class BlockTable(Sequence[Block]):
+class BlockTable:
     paths: list[str]
     shards: NDArray[np.integer]  # places in `paths`
     offsets: NDArray[np.integer]
@@ -28,8 +27,6 @@ class BlockTable(Sequence[Block]):
     def __len__(self) -> int:
         return len(self.shards)
 
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return [self[place] for place in range(len(self))[at]]
+    def __getitem__(self, at: int) -> Block:
         numbers = (int(column[at]) for column in (self.offsets, self.sizes, self.rows))
         return Block(self.paths[self.shards[at]], *numbers)

@@ -162,10 +162,7 @@ def digest_of_commit(storage: Storage, number: int) -> str | None:
 
 
 def missing(storage: Storage, number: int) -> TokenloomError:
-    return TokenloomError(
-        f"{storage.path(commit_name(number))} is missing.\n"
-        "Restore it from a copy, or prepare the dataset again with --overwrite."
-    )
+    return index.damage(storage, commit_name(number), "is missing.")
 
 
 def parsed(path: str, data: bytes, build: Callable[[dict[str, Any]], T]) -> T:

@@ -47,7 +47,14 @@ Keys = NDArray[np.uint64]
 
 
 class Unreadable(TokenloomError):
-    pass
+    """A file that a commit names is missing or damaged."""
+
+
+def damage(storage: Storage, name: str, cause: str) -> Unreadable:
+    return Unreadable(
+        f"{storage.path(name)} {cause}\n"
+        "Restore it from a copy, or prepare the dataset again with --overwrite."
+    )
 
 
 def encode(table: pa.Table, group_rows: int | None = None) -> memoryview:
@@ -96,9 +103,9 @@ def numbers_of(column: pa.ChunkedArray) -> Keys:
     return np.concatenate([np.empty(0, np.uint64), *halves], dtype=np.uint64).reshape(-1, 2)
 
 
-def read(storage: Storage, name: str, columns: list[str] | None = None) -> pa.Table:
+def read(storage: Storage, name: str) -> pa.Table:
     with _naming_damage(storage, name), storage.open(name) as file:
-        return _parquet(file).read(columns, use_threads=False)
+        return _parquet(file).read(use_threads=False)
 
 
 def read_whole(storage: Storage, name: str) -> pa.Table:
@@ -145,10 +152,9 @@ def _parquet(file: Any) -> pq.ParquetFile:
 
 @contextlib.contextmanager
 def _naming_damage(storage: Storage, name: str) -> Iterator[None]:
-    way_on = "Restore it from a copy, or prepare the dataset again with --overwrite."
     try:
         yield
     except FileNotFoundError:
-        raise Unreadable(f"{storage.path(name)} is missing.\n{way_on}") from None
+        raise damage(storage, name, "is missing.") from None
     except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
-        raise Unreadable(f"{storage.path(name)} is damaged: {error}\n{way_on}") from None
+        raise damage(storage, name, f"is damaged: {error}") from None

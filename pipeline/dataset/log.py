@@ -12,7 +12,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokenloom.errors import TokenloomError
-from tokenloom.pipeline.dataset import snapshots
+from tokenloom.pipeline.dataset import index, snapshots
 from tokenloom.pipeline.dataset.blocks import BlockTable
 from tokenloom.pipeline.dataset.history import (
     History,
@@ -194,10 +194,7 @@ class Dataset:
         verify(self)
 
     def damage(self, name: str, cause: str) -> TokenloomError:
-        return TokenloomError(
-            f"{self.storage.path(name)} {cause}.\n"
-            "Restore it from a copy, or prepare the dataset again with --overwrite."
-        )
+        return index.damage(self.storage, name, f"{cause}.")
 
     def summary(self) -> dict[str, Any]:
         """What `inspect --json` prints."""

@@ -34,7 +34,7 @@ class DamagedRecord(Exception):
 def encode_shard(packed: Packed) -> tuple[bytes, list[tuple[int, int, int]]]:
     """A shard's bytes, and the offset, size and row count of each of its blocks."""
     tokens = packed.tokens.astype(packed.tokens.dtype.newbyteorder("<"), copy=False)
-    data, width = memoryview(tokens.reshape(-1).view(np.uint8)), tokens[0].nbytes
+    data, width = tokens.reshape(-1).view(np.uint8).data, tokens[0].nbytes
     pieces: list[bytes] = []
     for at, lengths, previous in zip(
         range(0, len(data), width),

@@ -86,8 +86,3 @@ class Commit:
         bands = [BandRun(**run) for run in fields["bands"]]
         counts = {name: dict(fields[name]) for name in ("dropped", "repairs", "copies")}
         return cls(**{**fields, **counts, "shards": shards, "inputs": inputs, "bands": bands})
-
-    @property
-    def files(self) -> list[str]:
-        of_shards = [name for shard in self.shards for name in (shard.path, shard.index)]
-        return [*of_shards, self.blocks, *self.rejects, *(run.path for run in self.bands)]

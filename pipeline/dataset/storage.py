@@ -187,6 +187,11 @@ class Storage:
             Path(staged).unlink(missing_ok=True)
 
 
+def absolute_storage(root: str) -> Storage:
+    """One that means the same to a worker with another working folder."""
+    return Storage(root if scheme(root) else os.path.abspath(root))
+
+
 def _link(staged: str, path: str) -> None:
     """Create-if-absent. On a drive without hard links, such as exFAT, only the lock guards it."""
     try:

@@ -1,6 +1,7 @@
 """Where the Beam graph runs. Beam is imported only once there is a job to run or to ask about."""
 
 import dataclasses
+import os
 from collections.abc import Sequence, Set
 from importlib.util import find_spec
 from typing import Any, Self, TypeVar
@@ -9,6 +10,7 @@ from tokenloom.errors import Busy, TokenloomError
 from tokenloom.pipeline.beam_options import value_of
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.storage import Storage, scheme
+from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.reading import Task
 from tokenloom.pipeline.runners import records
@@ -68,7 +70,12 @@ def run(job: Job, tasks: list[Task]) -> None:
 
 
 def check(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> None:
-    """Refuse what the runner could not do, before any work."""
+    """Refuse what no runner or not this one could do, before any work."""
+    if scheme(out) not in (None, "gs"):
+        raise TokenloomError(f"--out must be a local folder or a gs:// URL, not {out}.")
+    if os.path.exists(out) and not os.path.isdir(out):
+        raise TokenloomError(f"{out} is a file, and --out must be a folder.")
+    Fields(settings)  # refuses a faulty --template
     runner = settings.runner
     if settings.beam_options and not settings.is_remote:
         warn("the local runner takes no Beam options, so they are ignored.")

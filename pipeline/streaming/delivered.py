@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenloom.errors import TokenloomError, check_format
+from tokenloom.pipeline.dataset.index import Keys
 from tokenloom.pipeline.dataset.storage import Storage
 
 FORMAT = 1
@@ -20,8 +21,6 @@ REMEMBERED = 2_000_000  # 16 MB. A message comes again within minutes, or when i
 _FOLDER = "delivered"
 _MOST_FILES = 32
 _NAME = re.compile(rf"{_FOLDER}/(?P<commit>\d+)-(?P<batch>[0-9a-f]+)-(?P<kind>new|all)\.ids")
-
-Keys = NDArray[np.uint64]
 
 
 def keys_of(ids: Iterable[str]) -> Keys:

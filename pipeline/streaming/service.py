@@ -15,8 +15,7 @@ from tokenloom.errors import Busy, TokenloomError
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.dataset import Dataset, housekeeping
 from tokenloom.pipeline.dataset.schema import commit_name
-from tokenloom.pipeline.dataset.storage import Storage, scheme
-from tokenloom.pipeline.formats.fields import Fields
+from tokenloom.pipeline.dataset.storage import absolute_storage, scheme
 from tokenloom.pipeline.formats.source import Source
 from tokenloom.pipeline.inputs import file_source
 from tokenloom.pipeline.streaming.faults import NotYet, describe
@@ -37,7 +36,7 @@ _REPEAT_SECONDS = 30.0
 def stream(source: str, out: str, settings: StreamSettings, stopping: Callable[[], bool]) -> Totals:
     """Run until `stopping` says so."""
     _check(source, out, settings)
-    storage, status = Storage(out if scheme(out) else os.path.abspath(out)), Status()
+    storage, status = absolute_storage(out), Status()
     with contextlib.ExitStack() as stack:
         monitor = None
         if settings.port is not None:
@@ -48,7 +47,7 @@ def stream(source: str, out: str, settings: StreamSettings, stopping: Callable[[
         housekeeping.claim(storage)
         _, settings = runners.rejoin(storage, settings)
         writer = Writer(storage, settings, stack.enter_context(runners.Local(progress=False)))
-        writer.add(lambda known: [])  # refuses settings that the dataset was not made with
+        writer.check()
         _sweep(writer)
         stack.callback(_sweep, writer)
         head = writer.head
@@ -163,17 +162,12 @@ class _Service:
 
 
 def _check(source: str, out: str, settings: StreamSettings) -> None:
-    if scheme(out) not in (None, "gs"):
-        raise TokenloomError(f"--out must be a local folder or a gs:// URL, not {out}.")
-    if os.path.exists(out) and not os.path.isdir(out):
-        raise TokenloomError(f"{out} is a file, and --out must be a folder.")
     if not scheme(source) and names_code(source) and not os.path.exists(source):
         raise TokenloomError(
             f"{source} is a generator, which cannot be watched. Read it with tokenloom prepare, "
             "or have it append to a .jsonl file."
         )
     runners.check([source], out, settings)
-    Fields(settings)  # refuses a faulty --template
 
 
 def _totals(head: Dataset | None) -> Totals:

@@ -1,15 +1,13 @@
 """`tokenloom stream` on a cluster: check, and send a job that runs until it is drained."""
 
 import contextlib
-import os
 from functools import partial
 from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.dataset import housekeeping
-from tokenloom.pipeline.dataset.storage import Storage, scheme
-from tokenloom.pipeline.formats.fields import Fields
+from tokenloom.pipeline.dataset.storage import absolute_storage, scheme
 from tokenloom.pipeline.inputs import NothingYet, list_inputs
 from tokenloom.pipeline.runners import inline, records
 from tokenloom.pipeline.runners.parcel import Parcel
@@ -23,7 +21,7 @@ _SHORTEST_POLL_SECONDS = 1.0
 def submit(source: str, out: str, settings: StreamSettings) -> None:
     """On Dataflow this ends in `Detached`. On another runner it returns when the job has ended."""
     _check(source, out, settings)
-    storage = Storage(out if scheme(out) else os.path.abspath(out))
+    storage = absolute_storage(out)
     with storage.lock():
         housekeeping.claim(storage)
         try:
@@ -92,7 +90,6 @@ def _check(source: str, out: str, settings: StreamSettings) -> None:
                 "and a subscription is written projects/PROJECT/subscriptions/NAME."
             )
     runners.check([*watched, *settings.val], out, settings)
-    Fields(settings)  # refuses a faulty --template
     if watched:
         with contextlib.suppress(NothingYet):
             list_inputs(watched, out=out)  # a job would retry a missing bucket for ever

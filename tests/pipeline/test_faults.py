@@ -164,7 +164,7 @@ def test_a_job_that_loses_the_race_dedups_again(
     judge = commit._judge
 
     def let_the_rival_in(job, tally):
-        for name in [*rival.commits[1].files, "commits/2.json"]:
+        for name in [*rival.log.between(2, 2).files(), "commits/2.json"]:
             job.storage.write(name, rival.storage.read(name))
         judge(job, tally)
 

@@ -232,7 +232,7 @@ def test_a_dataset_reads_the_same_from_a_bucket(gcs, local, cli):
     url, gcs.page_size = gcs.upload(local, "data"), 2
     here, there = Dataset.open(local), Dataset.open(f"{url}/")
     assert [is_dataset(u) for u in (url, gcs.url, "s3://bucket/data")] == [True, False, False]
-    assert (there.version, there.commits) == (3, here.commits)
+    assert (there.version, list(there.commits)) == (3, list(here.commits))
     assert list(there.blocks("train")) == [
         block._replace(path=block.path.replace(str(local), url)) for block in here.blocks("train")
     ]

@@ -39,7 +39,7 @@ def test_blocks_take_no_python_object_each_from_commit_to_trainer(prepare, write
         dataset.storage.write(dataset.commits[0].blocks, index.encode_blocks(pickle.loads(sent)))
         blocks = Dataset.open(dataset.path).blocks("train")
         assert len(blocks) == count
-        assert [block[1:] for block in blocks[-2:]] == places[-2:]
+        assert [blocks[at][1:] for at in (-2, -1)] == places[-2:]
 
     assert peak_of(committed_and_read) < 64 * count
 

@@ -63,7 +63,7 @@ def test_each_document_lands_once_across_kills(inbox, serve, until, texts_of, cl
     dataset = Dataset.open(service.out)
     assert texts_of(dataset) == sorted([*written, "last"])
     assert dataset.summary()["documents_read"] == len(written) + 2
-    named = {name for commit in dataset.commits for name in commit.files}
+    named = dataset.log.files()
     assert {n for f in ("train", "val", "index") for n in dataset.storage.names(f)} <= named
     assert not dataset.storage.exists(housekeeping.WORK)
 
