@@ -17,8 +17,8 @@ from pathlib import Path
 import corpus
 import orjson
 import pyarrow as pa
+from corpus import write_jsonl
 from measuring import machine, measure
-from prepare_scale import write_jsonl
 from xxhash import xxh3_64_hexdigest
 
 import tokenloom

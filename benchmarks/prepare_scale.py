@@ -5,17 +5,16 @@ written to a temporary folder, which needs about 4 GB.
 """
 
 import argparse
-import gzip
 import itertools
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import corpus
-import orjson
-from measuring import Cost, machine, measure
+from corpus import write_jsonl
+from measuring import Cost, machine, measure, verdict
 
 from tokenloom.pipeline.dataset import Dataset
 
@@ -23,13 +22,7 @@ MEMORY_TARGET, TIME_TARGET, SMALL_FILES_TARGET = 1.5e9, 11, 30
 
 
 def tenfold(texts: list[str]) -> Iterator[str]:
-    return (f"{number} {text}" for number in range(10) for text in texts)
-
-
-def write_jsonl(path: Path, texts: Iterable[str]) -> None:
-    with gzip.open(path, "wb", 1) if path.suffix == ".gz" else path.open("wb") as file:
-        for text in texts:
-            file.write(orjson.dumps({"text": text}, option=orjson.OPT_APPEND_NEWLINE))
+    return (text for number in range(corpus.PASSES) for text in corpus.one_pass(texts, number))
 
 
 def one_file(texts: list[str], folder: Path) -> None:
@@ -71,20 +64,20 @@ CASES: dict[str, Callable[[list[str], Path], None]] = {
 }
 
 
-def prepared(text: Path, out: Path, *options: str) -> tuple[Cost, int]:
-    cost = measure([sys.executable, "-m", "tokenloom", "prepare", text, "--out", out, *options])
+def prepared(text: Path, out: Path) -> tuple[Cost, int]:
+    cost = measure([sys.executable, "-m", "tokenloom", "prepare", text, "--out", out])
     read = Dataset.open(out).summary()["documents_read"]
     shutil.rmtree(out)
     return cost, read
 
 
-def verdict(name: str, cost: Cost, base: Cost) -> str:
+def judged(name: str, cost: Cost, base: Cost) -> str:
     if CASES[name] is one_long_document:
         return ""
     if CASES[name] is small_files:
-        return f"{SMALL_FILES_TARGET} s: {'met' if cost.seconds < SMALL_FILES_TARGET else 'MISSED'}"
+        return f"{SMALL_FILES_TARGET} s: {verdict(cost.seconds < SMALL_FILES_TARGET)}"
     met = cost.seconds <= TIME_TARGET * base.seconds and cost.peak_bytes < MEMORY_TARGET
-    return f"{TIME_TARGET}×, {MEMORY_TARGET / 1e9} GB: {'met' if met else 'MISSED'}"
+    return f"{TIME_TARGET}×, {MEMORY_TARGET / 1e9} GB: {verdict(met)}"
 
 
 def main() -> None:
@@ -92,10 +85,7 @@ def main() -> None:
     parser.add_argument("corpus", nargs="?", type=Path, default=corpus.DEFAULT)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     arguments = parser.parse_args()
-    files = corpus.files_of(arguments.corpus)
-    texts = [
-        orjson.loads(line)["text"] for path in files for line in path.read_bytes().splitlines()
-    ]
+    texts = corpus.texts_of(corpus.files_of(arguments.corpus))
     print(f"{machine()}\n\n| input | documents | seconds | × corpus | peak memory | target |")
     print("|---|--:|--:|--:|--:|---|")
     with tempfile.TemporaryDirectory() as name:
@@ -110,14 +100,12 @@ def main() -> None:
             print(f"| {name} | {read:,} | {figures} | {memory} | {target} |", flush=True)
 
         show("the corpus", base, read)
-        if arguments.only in (near := "the corpus, --dedup near"):
-            show(near, *prepared(arguments.corpus, out, "--dedup", "near"))
         for case, write in CASES.items():
             if arguments.only in case:
                 text.mkdir()
                 write(texts, text)
                 cost, read = prepared(text, out)
-                show(case, cost, read, verdict(case, cost, base))
+                show(case, cost, read, judged(case, cost, base))
                 shutil.rmtree(text)
 
 
