@@ -54,10 +54,10 @@ class Source:
     def config(self) -> GPT2Config:
         path = self.file(CONFIG)
         if path is None:
-            raise TokenloomError(
-                f"{self.name} is not a model: it has no {CONFIG}.\n"
-                "Name a run, an exported folder, or a model on huggingface.co."
-            )
+            advice = "Name a run, an exported folder, or a model on huggingface.co."
+            if self.folder and (inner := _model_within(self.folder)):
+                advice = f"Did you mean {inner}?"
+            raise TokenloomError(f"{self.name} is not a model: it has no {CONFIG}.\n{advice}")
         return from_hugging_face(_read_json(path), f"{self.name}/{CONFIG}")
 
     @cached_property
@@ -207,6 +207,13 @@ def _promoted(out: Storage) -> str:
         return out.path(fields["model"])
     except (ValueError, KeyError, TypeError):
         raise TokenloomError(f"{path} is damaged. `tokenloom retrain` writes it again.") from None
+
+
+def _model_within(out: Path) -> Path | None:
+    """What `retrain` or `run` has made in a recipe's `out`."""
+    if (out / POINTER).is_file():
+        return out / CURRENT
+    return out / "run" if checkpoints.is_run(out / "run") else None
 
 
 def _is_in_local_folder(path: Path) -> bool:

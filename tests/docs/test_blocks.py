@@ -216,10 +216,14 @@ class Reader:
             if words[0] == "tokenloom" and not words[1].startswith("-"):
                 self._tokenloom(words[1:])
             elif words[0] in SHELL:
+                if words[0] == "cp":
+                    write_text(words[-2])
                 line = " ".join(w if w in (">", ">>") else shlex.quote(w) for w in words)
                 subprocess.run(["bash", "-c", line], check=True)
         while self._streams:
             process, out = self._streams.pop()
+            # Before this line, a signal may find it without its handler.
+            assert any(line.startswith("Watching") for line in process.stderr)
             while not Path(out, "commits/1.json").exists():
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.1)
@@ -229,7 +233,7 @@ class Reader:
     def _tokenloom(self, words):
         name, arguments = words[0], parse(words)
         out = getattr(arguments, "out", None)
-        if out and os.path.isdir(out):  # a page shows alternatives
+        if out and os.path.isdir(out) and name != "stream":  # a page shows alternatives
             shutil.rmtree(out)
         for word in {"gpt2", *words[1:]} - {out}:
             self._provide(word)

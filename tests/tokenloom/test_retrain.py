@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.dataset.storage import Storage
 from tokenloom.retraining import cycle, gate
 from tokenloom.retraining.settings import RetrainSettings
 from tokenloom.retraining.shelf import MARKER, Shelf
@@ -77,25 +78,20 @@ def scripted(monkeypatch):
 
     script = Script()
 
-    def folder(name):
-        from tokenloom.pipeline.dataset.storage import Storage
-
-        return Storage(name)
-
     def train(parts, out, settings):
         script.trained.append(([(p.dataset.ranges, p.weight) for p in parts], settings))
-        folder(out).write("config.json", str(script.loss).encode())
+        Storage(out).write("config.json", str(script.loss).encode())
         if script.crash:
             raise script.crash
         return TrainResult(out, settings.steps, 1.0, None, None, None, None, 1.0, 1, 1.0, True)
 
     def score(model, dataset, split, tokens):
         script.scored.append(dataset.ranges)
-        return Score(float(folder(model).read("config.json")), 0.0, 1.0, 1000)
+        return Score(float(Storage(model).read("config.json")), 0.0, 1.0, 1000)
 
     def export(run, out):
-        folder(out).write("config.json", folder(run).read("config.json"))
-        folder(out).clear_work()
+        Storage(out).write("config.json", Storage(run).read("config.json"))
+        Storage(out).clear_work()
 
     monkeypatch.setattr(cycle, "train", train)
     monkeypatch.setattr(cycle, "export", export)
@@ -221,6 +217,34 @@ def test_cycles_exclude_each_other_and_another_dataset_is_refused(project, comma
     command("prepare", inbox, "--out", project.out / "dataset", "--tokenizer=bytes", "--overwrite")
     refusal = command("retrain", project.recipe, "--set", "prepare.inputs=null", status=1)
     assert "is not the dataset" in refusal.err
+
+
+def test_a_newcomer_s_slips_are_told_the_way_on(project, command, scripted):
+    project.arrive(good(0))
+    with Storage(str(project.out / "dataset")).lock():  # as `stream` holds it
+        assert "--set prepare.inputs=null" in command("retrain", project.recipe, status=4).err
+    assert "does not exist" in command("models", project.out / "recipe.yaml", status=1).err
+    command("retrain", project.recipe)
+    refusal = command("generate", project.out, "The", status=1).err
+    assert f"Did you mean {project.out}/current?" in refusal
+    (project.out / "current").unlink()
+    (project.out / "current.json").write_text("{")
+    assert "is damaged" in command("generate", project.out / "current", "The", status=1).err
+    command("retrain", project.recipe)
+    assert project.current == 1
+
+
+def test_the_recipe_sets_the_share_of_old_rows_and_the_margin(project, command, scripted):
+    project.arrive(good(0))
+    command("retrain", project.recipe)
+    project.arrive(good(1))
+    scripted.loss *= 1.05
+    command("retrain", project.recipe, "--set=retrain.replay=0.25", "--set=retrain.margin=0.06")
+    assert scripted.trained[-1][0] == [([[2, 2]], 0.75), ([[1, 1]], 0.25)]
+    project.arrive(good(2))
+    changes = ["--set=retrain.replay=0", "--set=retrain.margin=0.04"]
+    assert "the margin is 4.0%" in command("retrain", project.recipe, *changes, status=3).out
+    assert scripted.trained[-1][0] == [([[3, 3]], 1.0)]
 
 
 def test_nothing_of_the_users_is_swept_and_nothing_of_ours_is_read(project, command, scripted):

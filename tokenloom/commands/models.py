@@ -28,11 +28,14 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
+    from tokenloom.pipeline.dataset.storage import scheme
     from tokenloom.recipe import load_recipe
     from tokenloom.retraining import history
     from tokenloom.retraining.shelf import Shelf
 
     out = arguments.place
+    if not scheme(out) and not os.path.exists(out):
+        raise TokenloomError(f"{out} does not exist. Name a recipe, or its `out`.")
     if os.path.isfile(out):
         out = load_recipe(out, needs_inputs=False).out
     shelf = Shelf(out)

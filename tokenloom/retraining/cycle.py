@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from tokenloom.errors import Diverged, TokenloomError, check_format
+from tokenloom.errors import Busy, Diverged, TokenloomError, check_format
 from tokenloom.pipeline.dataset import Dataset, is_dataset
 from tokenloom.pipeline.dataset.history import ranges
 from tokenloom.pipeline.inputs import NothingYet
@@ -68,6 +68,11 @@ class _Cycle:
                 prepare(recipe.inputs, recipe.dataset, recipe.prepare)
             except Detached as outcome:
                 return str(outcome)
+            except Busy as busy:
+                raise Busy(
+                    f"{busy}\nIf that is `tokenloom stream`, leave prepare.inputs out of the "
+                    "recipe, or add --set prepare.inputs=null."
+                ) from None
             except NothingYet as nothing:  # an inbox may be empty
                 say(str(nothing).partition("\n")[0])
         if dataset is None:
