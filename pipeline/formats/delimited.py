@@ -142,8 +142,10 @@ def _find_header(head: list[str | None], fields: Fields, usual: str, file: str) 
     if not fitting:
         if not candidates:
             return None
-        # The likeliest header is the first row with several cells.
-        likely = min(candidates, key=lambda h: (len(h.names) == 1, h.line, -len(h.names)))
+        # The likeliest header is the first row with several cells that are filled.
+        likely = min(
+            candidates, key=lambda h: (not any(map(str.strip, h.names[1:])), h.line, -len(h.names))
+        )
         names = [name.strip()[:40] for name in likely.names if name.strip()]
         missing = next(name for name in fields.all if not matching(name, names))
         raise fields.refusal(file, missing, names, "column")

@@ -133,6 +133,13 @@ def test_another_encoding_is_never_guessed(read, text, encoding):
     assert read("a.txt", text.encode(encoding), encoding=encoding) == [text]
 
 
+@pytest.mark.parametrize("above", ["Report,,", "sep=,", "Report"])
+def test_a_refusal_names_the_columns_and_not_the_title(read, above):
+    with pytest.raises(TokenloomError, match="Its columns are id, title and body") as refusal:
+        read("a.csv", f"{above}\nid,title,body\n1,One,Some text\n".encode())
+    assert refusal.value.names == ["id", "title", "body"]
+
+
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_a_truncated_or_damaged_archive_is_an_error(read, suffix):
     member = COMPRESSORS[suffix](JSONL.encode())
