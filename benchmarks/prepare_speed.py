@@ -121,6 +121,8 @@ def main() -> None:
     peers_python = arguments.peers / "bin" / "python"
     if not peers_python.exists():
         parser.error(f"{peers_python} does not exist. `make bench` installs it.")
+    # Or a checkout would be compiled anew in every process, as no installed package is.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     files = corpus.files_of(arguments.corpus)
     size = sum(path.stat().st_size for path in files)
 
