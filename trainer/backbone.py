@@ -32,12 +32,12 @@ class Attention(Layer):
         self.into = Linear(f"{name}.c_attn", _normal(rng, self.width, 3 * self.width), fixed=keys)
         self.out = Linear(f"{name}.c_proj", _residual_normal(rng, self.width, config))
 
-    def call(self, x: tf.Tensor, context: Context) -> tf.Tensor:
+    def call(self, x: tf.Tensor, norm: LayerNorm, context: Context) -> tf.Tensor:
         batch, length = tf.shape(context.visible)[0], tf.shape(context.visible)[1]
         size = self.width // self.heads
         query, key, value = (
             tf.transpose(tf.reshape(part, [batch, length, self.heads, size]), [0, 2, 1, 3])
-            for part in tf.split(self.into(x), 3, axis=-1)
+            for part in tf.split(self.into.of_normed(x, norm), 3, axis=-1)
         )
         if context.cache is not None:
             key, value = context.cache(self.name, key, value)
@@ -59,8 +59,8 @@ class FeedForward(Layer):
         self.into = Linear(f"{name}.c_fc", _normal(rng, config.n_embd, 4 * config.n_embd))
         self.out = Linear(f"{name}.c_proj", _residual_normal(rng, 4 * config.n_embd, config))
 
-    def call(self, x: tf.Tensor) -> tf.Tensor:
-        return self.out(tf.nn.gelu(self.into(x), approximate=True))
+    def call(self, x: tf.Tensor, norm: LayerNorm) -> tf.Tensor:
+        return self.out.of_gelu(self.into.of_normed(x, norm))
 
 
 class Block(Layer):
@@ -72,9 +72,9 @@ class Block(Layer):
         self.feed_forward = FeedForward(f"{name}.mlp", config, rng)
 
     def call(self, x: tf.Tensor, context: Context) -> tf.Tensor:
-        update = self.attention(self.attention_norm(x), context=context)
+        update = self.attention(x, norm=self.attention_norm, context=context)
         x += context.dropout(tf.cast(update, x.dtype), self.attention.out.name)
-        update = self.feed_forward(self.feed_forward_norm(x))
+        update = self.feed_forward(x, norm=self.feed_forward_norm)
         return x + context.dropout(tf.cast(update, x.dtype), self.feed_forward.out.name)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tokenloom.trainer.config import NORM_EPSILON
 from tokenloom.trainer.dropout import Dropout
+from tokenloom.trainer.linear import Operation, gelu, layer_norm, linear, unchanged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +63,19 @@ class Linear(Layer):
         self.bias = self.parameter("bias", np.zeros(matrix.shape[1], np.float32))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        x, weight, bias = (tf.cast(t, self.compute_dtype) for t in (x, self.weight, self.bias))
+        return self._of(x, unchanged)
+
+    def of_normed(self, x: tf.Tensor, norm: "LayerNorm") -> tf.Tensor:
+        return self._of(x, layer_norm, norm.weight, norm.bias)
+
+    def of_gelu(self, x: tf.Tensor) -> tf.Tensor:
+        return self._of(x, gelu)
+
+    def _of(self, x: tf.Tensor, first: Operation, *parameters: keras.Variable) -> tf.Tensor:
+        weight, bias = (tf.cast(t, self.compute_dtype) for t in (self.weight, self.bias))
         if self._fixed.any():
             bias = tf.where(self._fixed, tf.stop_gradient(bias), bias)
-        return tf.matmul(x, weight) + bias
+        return linear(x, weight, first, *map(tf.convert_to_tensor, parameters)) + bias
 
 
 class LayerNorm(Layer):
@@ -76,6 +85,4 @@ class LayerNorm(Layer):
         self.bias = self.parameter("bias", np.zeros(width, np.float32))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        centred = x - tf.reduce_mean(x, -1, keepdims=True)
-        variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + NORM_EPSILON) * self.weight + self.bias
+        return layer_norm(x, self.weight, self.bias)[0]

@@ -126,7 +126,7 @@ class Learner:
         config = self._plan.config
         if device_kind(self.strategy) != "CPU":
             return 1
-        per_token = 140 * config.n_embd + 5 * config.n_head * seq_len  # bytes per block, measured
+        per_token = 90 * config.n_embd + 5 * config.n_head * seq_len  # bytes per block, measured
         blocks = 2 if self._settings.recompute else config.n_layer
         at_once = max(int(_CPU_ACTIVATION_BYTES / (per_token * seq_len * blocks)), 1)
         return -(-self._plan.batch_size // (self.strategy.num_replicas_in_sync * at_once))

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tokenloom.trainer.layers import Context
+from tokenloom.trainer.linear import afresh
 
 
 def recomputed(block: keras.layers.Layer, x: tf.Tensor, context: Context) -> tf.Tensor:
@@ -18,9 +19,7 @@ def recomputed(block: keras.layers.Layer, x: tf.Tensor, context: Context) -> tf.
     @tf.custom_gradient
     def forgetful(x: tf.Tensor, *weights: tf.Tensor) -> tuple[tf.Tensor, Callable[..., list]]:
         def backward(up: tf.Tensor) -> list[tf.Tensor]:
-            # The same values, but not provably so, and not before `up` is known. Otherwise XLA
-            # would merge this pass with the first, and keep the activations after all.
-            again = tf.where(tf.math.is_nan(up[:1, :1]), up[:1, :1], x)
+            again = afresh(x, up)
             with tf.GradientTape() as tape:
                 tape.watch([again, *weights])
                 output = apply(again, *weights)
