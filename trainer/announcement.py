@@ -1,7 +1,7 @@
-"""What a run says before its first step. Needs no TensorFlow."""
+"""What a run says as it begins. Needs no TensorFlow."""
 
-from tokenloom.progress import say
-from tokenloom.trainer.mixture import Mixture
+from tokenloom.progress import duration, say
+from tokenloom.trainer.mixture import Mixture, Part
 from tokenloom.trainer.run import Run
 
 # In docs/scarce-data.md, a run without a remedy is at its best after about this many.
@@ -18,26 +18,58 @@ def announce(run: Run, data: Mixture, devices: str, step: int) -> None:
     passes = f"{epochs[0]:,.2f} epochs"
     if len(epochs) > 1:
         passes = ", ".join(
-            f"{count:,.2f} epochs of {part.dataset.path} ({share:.1%} of the rows)"
+            f"{count:,.2f} epochs of {_name(part, data)} ({share:.1%} of the rows)"
             for count, part, share in zip(epochs, data.parts, data.shares, strict=True)
         )
     rate = f"at a peak learning rate of {plan.learning_rate:g}"
     if isinstance(run.settings["learning_rate"], str):
         rate = "on your schedule"
+    origin = run.settings["init"] or "random weights"
     say(
         f"Training {config.parameters:,} parameters (layers {config.n_layer}, heads "
-        f"{config.n_head}, width {config.n_embd}) on {devices}.\n"
+        f"{config.n_head}, width {config.n_embd}) from {origin}, on {devices}.\n"
         f"{plan.steps:,} steps of {plan.batch_size:,} rows of {data.lead.manifest.seq_len:,} "
         f"tokens make {passes}, with {_OPTIMIZERS[plan.optimizer]} {rate}."
     )
+    if (preset := run.settings["model"] or "").startswith("gpt2") and not step:
+        say(f"--model names only a size. To fine-tune that model, use --init {preset} instead.")
     if max(epochs) >= _MANY_EPOCHS:
+        advice = "\n`tokenloom init INPUT` writes a recipe that suits scarce text."
         say(
-            f"This run sees a row up to {max(epochs):,.0f} times, so it may learn them by heart.\n"
-            "The recipe for scarce data, examples/scarce.yaml, prepares with --augment "
-            "sentence_shuffle --augment word_delete --augment word_swap --augment "
-            "typo:rate=0.03 --copies 90, and trains with --dropout 0.1 --weight-decay 0.5."
+            f"This run sees a row up to {max(epochs):,.0f} times, so it may learn them by heart."
+            + advice * (not config.dropout)
         )
     if step:
         say(f"Resuming after step {step:,}.")
     if not any(part.dataset.shards("val") for part in data.parts):
         say(f"There is no validation split in {data.name}, so there is no validation loss.")
+
+
+class Forecast:
+    """Says once how long the rest of a run will take, as soon as a few steps have been timed."""
+
+    ENOUGH_SECONDS = 1.0
+
+    def __init__(self) -> None:
+        self._steps, self._seconds = 0, 0.0
+
+    def add(self, steps: int, seconds: float, steps_left: int) -> None:
+        if self._seconds >= self.ENOUGH_SECONDS:
+            return
+        self._steps, self._seconds = self._steps + steps, self._seconds + seconds
+        if self._seconds >= self.ENOUGH_SECONDS and steps_left:
+            expected = duration(steps_left * self._seconds / self._steps)
+            say(
+                f"Expect about {expected} for the {steps_left:,} step{'s' * (steps_left > 1)} "
+                "left, plus evaluations. Ctrl-C saves and stops."
+            )
+
+
+def _name(part: Part, data: Mixture) -> str:
+    """Retraining mixes the new and the old commits of one dataset."""
+    dataset = part.dataset
+    if sum(other.dataset.path == dataset.path for other in data.parts) == 1:
+        return dataset.path
+    spans = [f"{first}-{last}" if first < last else str(first) for first, last in dataset.ranges]
+    one = len(spans) == 1 and "-" not in spans[0]
+    return f"commit{'s' * (not one)} {', '.join(spans)} of {dataset.path}"

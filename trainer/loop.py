@@ -13,7 +13,7 @@ from tokenloom.errors import Diverged, TokenloomError, listed
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.progress import Progress, say
 from tokenloom.trainer import checkpoints, metrics
-from tokenloom.trainer.announcement import announce
+from tokenloom.trainer.announcement import Forecast, announce
 from tokenloom.trainer.blocks import naming_damage
 from tokenloom.trainer.interruption import Interruption
 from tokenloom.trainer.learner import Learner
@@ -57,6 +57,7 @@ class Loop:
         team.copy_from_chief(learner.variables)
         self._supply = Supply(learner, team, start.run, datasets)
         self._start, self._book = start, Logbook(learner.summands, start.state)
+        self._forecast = Forecast()
 
     def finish(self) -> dict[str, Any]:
         """Train to the plan's last step, and return the figures that its checkpoint holds."""
@@ -121,8 +122,11 @@ class Loop:
                 "the loss or a metric has an operation that XLA cannot compile, such as tf.print "
                 "or tf.py_function.\nTake it out, or run eagerly with debug=True."
             ) from None
-        self._book.add(taken, time.perf_counter() - began, compiles)
+        seconds = time.perf_counter() - began
+        self._book.add(taken, seconds, compiles)
         self._step += count
+        if not compiles:
+            self._forecast.add(count, seconds, self._run.plan.steps - self._step)
         self._require_finite("the loss", taken.sums[0])
         self._require_finite("the gradient", taken.norm)
         return taken

@@ -80,7 +80,7 @@ def test_replicas_that_accumulate_give_the_weights_of_one_and_print_no_noise(
     model, steps, _, *progress = errors.splitlines()
     assert "on 2 CPU devices (MirroredStrategy), in float32" in model
     assert steps.startswith("30 steps of 5 rows")
-    assert all(line.startswith("train: ") for line in progress), errors
+    assert all(line.startswith(("train: ", "Expect about ")) for line in progress), errors
     assert re.search(r"30 of 30 steps, .* steps/s, .*tokens/s, loss", progress[-1])
 
 
