@@ -177,7 +177,7 @@ def test_the_recipe_resumes_the_run_and_ends_as_the_release_did(recorded):
     first = Path("out/run/metrics.jsonl").read_text()
     command("run", "recipe.yaml")
     assert Path("out/run/metrics.jsonl").read_text().startswith(first)
-    # Rounding grows with each step. Without the optimizer's state, these differ by 1e-2.
+    # Rounding grows with each step. Without the optimizer's state, these differ by 4e-2.
     assert made.losses_of("out/run") == pytest.approx(recorded["training_losses"], rel=5e-4)
     assert made.loss_of("out/model") == pytest.approx(recorded["losses"]["model"], rel=5e-4)
 
