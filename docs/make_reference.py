@@ -25,6 +25,9 @@ and the [Python](#python) keyword `seq_len`.
 Results go to stdout; progress, warnings and errors go to stderr. Put `--` before an argument that
 begins with a dash.
 
+Ctrl-C damages nothing, and the same command goes on from what was saved. Training first finishes
+its step and saves, and `stream` its flush; a second Ctrl-C does not wait for that.
+
 | exit status | meaning |
 |---|---|
 | 0 | done, or nothing to do |
@@ -32,7 +35,7 @@ begins with a dash.
 | 2 | an unknown command or flag, or a missing argument |
 | 3 | `retrain` refused its candidate |
 | 4 | another job is writing the same output |
-| 130, 143 | ended by Ctrl-C or SIGTERM |
+| 130, 143 | ended by Ctrl-C or SIGTERM; `stream`, which has no other end, gives 0 |
 | 141 | stdout was closed, as by `head` |
 """
 

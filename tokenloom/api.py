@@ -83,7 +83,7 @@ def train(
         train("dataset", out="run", model="small", steps=2000)
     """
     schedule = options.pop("learning_rate") if callable(options.get("learning_rate")) else None
-    settings = TrainSettings.from_mapping(options, prepare=PrepareSettings)
+    settings = TrainSettings.from_mapping(options, "loss", "metrics", prepare=PrepareSettings)
     if schedule is not None and settings.warmup_steps is not None:
         raise TokenloomError(
             "warmup_steps cannot be used with a schedule, which gives the rate of every step.\n"

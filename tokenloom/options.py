@@ -72,11 +72,14 @@ class Settings:
         return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
-    def from_mapping(cls, values: Mapping[str, Any], **others: type["Settings"]) -> Self:
-        """From a Python caller, whose keyword may belong to one of the `others` functions."""
+    def from_mapping(
+        cls, values: Mapping[str, Any], *arguments: str, **others: type["Settings"]
+    ) -> Self:
+        """From a Python caller, who may mean the function's own `arguments`, or another's."""
         for key in values:
             if key not in cls.names():
-                name, places = meant(key, cls.names(), {f: s.names() for f, s in others.items()})
+                elsewhere = {function: kind.names() for function, kind in others.items()}
+                name, places = meant(key, [*cls.names(), *arguments], elsewhere)
                 hint = f" Did you mean {name}?" if name else ""
                 if places:
                     hint = f" {name} is an option of {listed(places)}."

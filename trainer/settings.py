@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, listed
+from tokenloom.mistyped import meant
 from tokenloom.options import Settings, flag, option
 from tokenloom.trainer.config import check_heads
 
@@ -148,6 +149,11 @@ class TrainSettings(Settings):
     overwrite: bool = option(False, "delete the run at --out and start again", affects_result=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.model, str) and meant(self.model, PRESETS, {})[0] is None:
+            raise TokenloomError(
+                f"--model must be {listed(PRESETS, 'or')}, not {self.model!r}.\n"
+                "Those are sizes. To start from existing weights, use --init."
+            )
         super().__post_init__()
         for name in ("model", *Shape._fields):
             if self.init is not None and getattr(self, name) is not None:

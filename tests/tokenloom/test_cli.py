@@ -90,11 +90,21 @@ def test_a_mistyped_value_is_refused_with_the_right_word(command, line, meant):
 
 
 @pytest.mark.parametrize(
-    ("keyword", "hint"), [("lr", "Did you mean learning_rate"), ("seq_len", "option of prepare")]
+    ("keyword", "hint"),
+    [
+        ("lr", "Did you mean learning_rate"),
+        ("metric", "Did you mean metrics"),
+        ("seq_len", "option of prepare"),
+    ],
 )
 def test_a_mistyped_keyword_is_refused_with_the_right_word(keyword, hint):
     with pytest.raises(tokenloom.TokenloomError, match=hint):
         tokenloom.train("d", out="r", **{keyword: 1})
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "someone/gpt2-small-dutch", "old-run"])
+def test_weights_given_as_a_size_are_sent_to_init(command, name):
+    assert "use --init" in command("train", "d", "--out", "r", "--model", name, status=1).err
 
 
 def test_a_bad_value_from_python_is_refused_by_its_keyword():

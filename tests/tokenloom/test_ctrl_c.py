@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tokenloom import commands
+
 PRESS = "import hashlib, os, signal, time\ndef press(): os.killpg(0, signal.SIGINT)\n"
 LIBRARY = PRESS + "try:\n    press(); time.sleep(0.1)\nexcept BaseException:\n    pass\n"
 MOMENTS = {
@@ -44,6 +46,11 @@ def test_ctrl_c_ends_a_command_quietly_in(tmp_path, moment):
     (tmp_path / "own.py").write_text(code)
     assert interrupted(tmp_path, "init", "own.py:texts") == ["Interrupted."]
     assert "recipe.yaml" not in os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("afresh", ["--overwrite", "--set=train.overwrite=true"])
+def test_a_command_that_would_start_afresh_is_not_called_resumable(afresh):
+    assert commands.interrupted(["run", "recipe.yaml", afresh]).endswith(f"without {afresh}.")
 
 
 def test_a_command_that_resumes_says_so(tmp_path):

@@ -109,6 +109,12 @@ def test_the_one_column_of_prose_is_chosen_and_named(command, name, content, fie
     assert load_recipe("recipe.yaml").prepare.text_field == field
 
 
+def test_the_prompt_is_cut_between_words(command):
+    Path("a.txt").write_text("These equivalences hold.")
+    command("init", "a.txt")
+    assert load_recipe("recipe.yaml").prompts == ["These"]
+
+
 def test_two_columns_of_prose_are_left_to_the_user(command):
     Path("a.csv").write_text("ask,reply\nWhat is a loom?,It weaves wool.\n")
     advice = command("init", "a.csv", status=1).err

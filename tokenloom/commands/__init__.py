@@ -4,6 +4,8 @@ Each has `add_arguments(parser)` and `execute(arguments)`, and its docstring is 
 imported for `--help`, so each imports what does its work only when it is executed.
 """
 
+import re
+
 from tokenloom.commands import (
     eval,
     export,
@@ -76,8 +78,9 @@ def interrupted(words: list[str]) -> str:
     """What is true of this command line after Ctrl-C."""
     if not words or words[0] not in _RESUMING:
         return "Interrupted."
-    if "--overwrite" in words and words[0] != "prepare":  # which replaces nothing until it is done
-        return "Interrupted. To keep what is saved, run it again without --overwrite."
+    afresh = [word for word in words if re.search(r"^--overwrite$|train\.overwrite=", word)]
+    if afresh and words[0] != "prepare":  # which replaces nothing until it is done
+        return f"Interrupted. To keep what is saved, run it again without {afresh[0]}."
     return "Interrupted. The same command goes on from what was saved."
 
 

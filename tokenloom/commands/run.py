@@ -51,7 +51,7 @@ def execute(arguments: Namespace) -> None:
 
     from tokenloom.trainer.training import train
 
-    print(summaries.trained(train([dataset], run, recipe.train)), end="\n\n")
+    print(summaries.trained(train([dataset], run, recipe.train), "train.steps"), end="\n\n")
 
     from tokenloom.report import write_report
     from tokenloom.trainer.export import export

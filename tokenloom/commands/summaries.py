@@ -38,11 +38,11 @@ def dataset_rows(summary: Mapping[str, Any]) -> dict[str, str]:
     return rows
 
 
-def trained(result: "TrainResult") -> str:
+def trained(result: "TrainResult", steps_name: str) -> str:
     steps = _count(result.step, "step")
     title = f"Trained {result.path} to {steps} in {duration(result.wall_seconds)}."
     if not result.trained:
-        title = f"{result.path} has its {steps} already. A larger --steps extends it."
+        title = f"{result.path} has its {steps} already. A larger {steps_name} extends it."
     rows = {"parameters": f"{result.parameters:,}", "training loss": f"{result.loss:.3f}"}
     if result.val_loss is not None:
         rows["validation loss"] = (

@@ -40,5 +40,5 @@ def execute(arguments: Namespace) -> None:
 
     from tokenloom.trainer.training import train
 
-    print(summaries.trained(train(arguments.data, arguments.out, settings)))
+    print(summaries.trained(train(arguments.data, arguments.out, settings), "--steps"))
     print(summaries.next_command("generate", arguments.out, "The"))
