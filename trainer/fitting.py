@@ -46,7 +46,7 @@ class BackboneModel(keras.Model):
     @property
     def tokenizer(self) -> TokenizerView | None:
         """[A tokenizer](#a-tokenizer) or None. Set it to whatever `prepare` takes but `train:N`."""
-        return self._tokenizer and TokenizerView(self._tokenizer)
+        return None if self._tokenizer is None else TokenizerView(self._tokenizer)
 
     @tokenizer.setter
     def tokenizer(self, value: Any) -> None:
@@ -158,7 +158,8 @@ class BackboneModel(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         check_format("this .keras file", config.get("format", 1), FORMAT)
         own = {name: config[name] for name in cls._OWN_ARGUMENTS}
-        model = cls(GPT2Config(**config["config"]), **own, name=config["name"])
+        make: Callable[..., Self] = cls  # a subclass, which takes a config and not a backbone
+        model = make(GPT2Config(**config["config"]), **own, name=config["name"])
         model.tokenizer = config["tokenizer"] and Tokenizer(config["tokenizer"])
         model._pretrained = config["pretrained"]
         model.backbone.trainable = not config["frozen"]
