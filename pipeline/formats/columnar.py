@@ -14,6 +14,7 @@ from tokenloom.pipeline.formats.source import (
     MALFORMED,
     MAX_RECORD_BYTES,
     Batch,
+    CutShort,
     Notes,
     Part,
     Source,
@@ -52,7 +53,7 @@ def _opened(source: Source, kind: str) -> Iterator[pa.NativeFile]:
         try:
             yield pa.PythonFile(file, "r")
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise TokenloomError(
+            raise CutShort(
                 f"{source.name} is cut short, damaged or no {kind.title()} file: {error}"
             ) from None
 

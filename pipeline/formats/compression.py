@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from tokenloom.errors import TokenloomError
-from tokenloom.pipeline.formats.source import BATCH_BYTES, Source
+from tokenloom.pipeline.formats.source import BATCH_BYTES, CutShort, Source
 from tokenloom.pipeline.objects.stored import SourceChanged
 
 if sys.version_info >= (3, 14):
@@ -88,7 +88,7 @@ def _members(file: BinaryIO, decompressor: Callable[[], Any], size: int) -> Iter
         data = member.unused_data
 
 
-def _cut_short(source: Source) -> TokenloomError:
-    return TokenloomError(
+def _cut_short(source: Source) -> CutShort:
+    return CutShort(
         f"{source.name} is cut short: the archive ends too early. Copy or download it again."
     )

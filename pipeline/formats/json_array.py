@@ -11,7 +11,7 @@ from typing import Any
 from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.jsonl import TOO_DEEP
-from tokenloom.pipeline.formats.source import BATCH_BYTES, MAX_RECORD_BYTES, Batch
+from tokenloom.pipeline.formats.source import BATCH_BYTES, MAX_RECORD_BYTES, Batch, CutShort
 from tokenloom.pipeline.formats.stream import TextStream
 
 _CONTENT = re.compile(r"\S")
@@ -57,7 +57,7 @@ class _Window:
                 if (symbol := self._peek()) == ",":
                     self._advance(self._at + 1)
                 elif symbol != "]":
-                    raise self._fault("expected , or ]" if symbol else "the file is cut short")
+                    raise self._fault("expected , or ]") if symbol else self._cut_short()
             self._advance(self._at + 1)
 
     def _peek(self) -> str:
@@ -80,9 +80,9 @@ class _Window:
                 if (in_string or error.pos + _LONGEST_TOKEN > len(self._text)) and self._grow():
                     continue
                 self._advance(error.pos)
-                cut = in_string or error.pos >= len(self._text.rstrip())
-                cause = "the file is cut short" if cut else error.msg.removesuffix(" at")
-                raise self._fault(cause) from None
+                if in_string or error.pos >= len(self._text.rstrip()):
+                    raise self._cut_short() from None
+                raise self._fault(error.msg.removesuffix(" at")) from None
             except RecursionError:
                 raise self._fault(TOO_DEEP) from None
             except ValueError as error:  # a number of thousands of digits
@@ -109,5 +109,8 @@ class _Window:
         self.passed += to - self._at
         self._at = to
 
-    def _fault(self, cause: str) -> TokenloomError:
-        return TokenloomError(f"{self._name}, line {self.line}: cannot read this JSON: {cause}.")
+    def _fault(self, cause: str, kind: type[TokenloomError] = TokenloomError) -> TokenloomError:
+        return kind(f"{self._name}, line {self.line}: cannot read this JSON: {cause}.")
+
+    def _cut_short(self) -> TokenloomError:
+        return self._fault("the file is cut short", CutShort)

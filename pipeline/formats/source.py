@@ -6,12 +6,17 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import BinaryIO, NamedTuple
 
+from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset.storage import scheme
 from tokenloom.pipeline.objects.files import open_object
 from tokenloom.pipeline.objects.stored import Stored
 
 MAX_RECORD_BYTES = 200_000_000
 BATCH_BYTES = 2 << 20
+
+
+class CutShort(TokenloomError):
+    """A file ends too early, or may do: its writer might not have finished."""
 
 
 @dataclass(frozen=True)

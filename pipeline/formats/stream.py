@@ -7,10 +7,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.formats.compression import read_blocks
 from tokenloom.pipeline.formats.encoding import UTF8, Layout, is_windows_1252
-from tokenloom.pipeline.formats.source import MAX_RECORD_BYTES, Notes, Part
+from tokenloom.pipeline.formats.source import MAX_RECORD_BYTES, CutShort, Notes, Part
 
 _SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
 _LONE_CR = re.compile(rb"\r(?!\n)")
@@ -144,7 +143,7 @@ class TextStream:
             yield decoder.decode(b"", final=True).encode(UTF8, "surrogatepass")
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
-            raise TokenloomError(
+            raise CutShort(
                 f"{self.name}, line {line}: this is not valid {encoding} ({error.reason}).\n"
                 "The file is damaged or cut short, or needs another --encoding."
             ) from None

@@ -9,7 +9,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.pipeline.dataset.storage import StoreError
 from tokenloom.pipeline.formats.digests import digest_of
 from tokenloom.pipeline.formats.fields import NoSuchField
-from tokenloom.pipeline.formats.source import Notes, Part
+from tokenloom.pipeline.formats.source import CutShort, Notes, Part
 from tokenloom.pipeline.objects.stored import SourceChanged
 from tokenloom.pipeline.reading import read_batches
 from tokenloom.pipeline.settings import ReadSettings
@@ -56,6 +56,8 @@ def diagnose(part: Part, settings: ReadSettings, error: Exception) -> Fault:
             error = outside
         except NoSuchField as again:
             return Fault(NO_SUCH_FIELD, str(again))
+        except CutShort as again:
+            return Fault(CUT_SHORT, str(again))
         except Exception as again:
-            return Fault(CUT_SHORT if "cut short" in str(again) else UNREADABLE, describe(again))
+            return Fault(UNREADABLE, describe(again))
     return Fault(CHANGED if isinstance(error, _CHANGED) else UNAVAILABLE, describe(error))

@@ -14,6 +14,7 @@ from tokenloom import TokenloomError
 from tokenloom.pipeline import formats
 from tokenloom.pipeline.formats import columnar, delimited, json_array, stream
 from tokenloom.pipeline.formats.compression import zstd
+from tokenloom.pipeline.formats.source import CutShort
 from tokenloom.pipeline.reading import texts
 from tokenloom.pipeline.settings import ReadSettings
 
@@ -154,7 +155,7 @@ def test_a_truncated_or_damaged_archive_is_an_error(read, suffix):
 @pytest.mark.parametrize("name", ["array.json", "rows.parquet", "file.arrow", "stream.arrow"])
 @pytest.mark.parametrize("missing", [1, 8, 60])
 def test_a_truncated_file_is_an_error(read, name, missing):
-    with pytest.raises(TokenloomError, match=f"{name}.* cut short"):
+    with pytest.raises(CutShort, match=f"{name}.* cut short"):
         read(name, AS_SAVED[name][:-missing])
 
 

@@ -179,6 +179,17 @@ def test_bad_files_and_records_are_rejected_once(inbox, watched, rejects_of, mon
     assert service.flush() == ["good", "mended"]
 
 
+def test_only_a_file_that_ends_too_early_is_waited_for(inbox, watched):
+    archive = gzip.compress(lines("late"))
+    (inbox / "a.jsonl").write_bytes(lines("a"))
+    (inbox / "b.jsonl.gz").write_bytes(archive[:-9])
+    (inbox / "cut short.txt").write_bytes(b"%PDF-1.7\n")
+    service = watched()
+    assert (service.flush(), service.dropped) == (["a"], {"unreadable": 1})
+    append(inbox / "b.jsonl.gz", archive[-9:])
+    assert (service.flush(), service.dropped) == (["a", "late"], {"unreadable": 1})
+
+
 def test_a_file_that_may_not_be_read_waits_and_holds_up_no_other(inbox, watched, monkeypatch):
     (inbox / "a.jsonl").write_bytes(lines("a"))
     (inbox / "locked.jsonl").write_bytes(lines("b"))
