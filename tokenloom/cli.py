@@ -5,6 +5,7 @@ Little is imported here, so that Ctrl-C is looked after from the first moment.
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -32,10 +33,11 @@ def launch() -> NoReturn:
         if not isinstance(ending.code, int):
             raise
         status = ending.code
-    except KeyboardInterrupt:
-        ctrl_c.say(ctrl_c.message)
+    except KeyboardInterrupt as interrupt:
+        ctrl_c.say(str(interrupt) or ctrl_c.message)
         status = STATUS
     if "tensorflow" not in sys.modules and status != STATUS:
+        gc.freeze()  # or the last collection walks Beam's 300,000 objects, for half a second
         sys.exit(status)
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):

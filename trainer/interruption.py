@@ -30,12 +30,18 @@ class Interruption:
         return self._signal is not None
 
     def stop(self) -> NoReturn:
-        """End as the signal would have, so that no caller takes the run for finished."""
-        if self._signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        raise SystemExit(128 + signal.SIGTERM)  # also when only another worker got a signal
+        """End as the signal would have, so that no caller takes the run for finished.
+
+        The loop has said how to go on, so these words take the place of the command line's advice.
+        """
+        self._raise(KeyboardInterrupt("Interrupted."))
 
     def _note(self, number: int, _: FrameType | None) -> None:
         repeated, self._signal = self.requested, number
         if repeated:
-            self.stop()
+            self._raise(KeyboardInterrupt())
+
+    def _raise(self, on_ctrl_c: KeyboardInterrupt) -> NoReturn:
+        if self._signal == signal.SIGINT:
+            raise on_ctrl_c
+        raise SystemExit(128 + signal.SIGTERM)  # also when only another worker got a signal

@@ -24,7 +24,7 @@ MOMENTS = {
 }
 
 
-def interrupted(folder, *words):
+def said(folder, *words):
     result = subprocess.run(
         [sys.executable, "-m", "tokenloom", *words],
         cwd=folder,
@@ -36,7 +36,11 @@ def interrupted(folder, *words):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert result.returncode == 130, result.stderr
-    return [line for line in result.stderr.splitlines() if not line.startswith("Stopping.")]
+    return result.stderr.splitlines()
+
+
+def interrupted(folder, *words):
+    return [line for line in said(folder, *words) if not line.startswith("Stopping.")]
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
@@ -53,8 +57,37 @@ def test_a_command_that_would_start_afresh_is_not_called_resumable(afresh):
     assert commands.interrupted(["run", "recipe.yaml", afresh]).endswith(f"without {afresh}.")
 
 
+@pytest.mark.parametrize(("command", "value"), [("run", "false"), ("retrain", "true")])
+def test_an_overwrite_that_has_no_effect_is_not_warned_of(command, value):
+    words = [command, "recipe.yaml", "--set", f"train.overwrite={value}"]
+    assert "The same command goes on" in commands.interrupted(words)
+
+
 def test_a_command_that_resumes_says_so(tmp_path):
     (tmp_path / "own.py").write_text(f"{PRESS}def texts():\n    press(); time.sleep(600)\n")
     words = ["prepare", "own.py:texts", "--out", "d", "--tokenizer", "bytes"]
     (last_words,) = interrupted(tmp_path, *words)
     assert last_words == "Interrupted. The same command goes on from what was saved."
+
+
+def test_a_loop_that_stops_itself_is_left_to_say_how_to_go_on(tmp_path):
+    (tmp_path / "own.py").write_text(
+        f"{PRESS}from tokenloom.trainer.interruption import Interruption\n"
+        "def texts():\n"
+        "    with Interruption() as interruption:\n"
+        "        press(); time.sleep(0.1); interruption.stop()\n"
+    )
+    words = ["prepare", "own.py:texts", "--out", "d", "--tokenizer", "bytes"]
+    assert interrupted(tmp_path, *words) == ["Interrupted."]
+
+
+def test_a_schedule_and_its_cycle_answer_once(tmp_path):
+    (tmp_path / "own.py").write_text(
+        f"{PRESS}def texts():\n"
+        "    try: os.kill(os.getppid(), signal.SIGINT); time.sleep(30)\n"
+        "    finally: time.sleep(1.5)\n"
+    )
+    recipe = "out: out\nprepare: {inputs: ['own.py:texts'], tokenizer: bytes}\n"
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    lines = said(tmp_path, "retrain", "recipe.yaml", "--schedule", "* * * * * *")
+    assert [line.partition(".")[0] for line in lines[1:]] == ["Stopping", "Interrupted"]

@@ -41,6 +41,7 @@ COMMANDS = {
     "models": models,
 }
 _RESUMING = ("run", "prepare", "stream", "train", "retrain")
+_AFRESH = re.compile(r"^--overwrite$|train\.overwrite=(?!false)", re.IGNORECASE)
 _ALSO_CALLED = {
     "evaluate": "eval",
     "finetune": "train",
@@ -78,8 +79,9 @@ def interrupted(words: list[str]) -> str:
     """What is true of this command line after Ctrl-C."""
     if not words or words[0] not in _RESUMING:
         return "Interrupted."
-    afresh = [word for word in words if re.search(r"^--overwrite$|train\.overwrite=", word)]
-    if afresh and words[0] != "prepare":  # which replaces nothing until it is done
+    afresh = [word for word in words if _AFRESH.search(word)]
+    # `prepare` replaces nothing until it is done, and `retrain` never overwrites.
+    if afresh and words[0] not in ("prepare", "retrain"):
         return f"Interrupted. To keep what is saved, run it again without {afresh[0]}."
     return "Interrupted. The same command goes on from what was saved."
 

@@ -47,6 +47,7 @@ def run_for_ever(expression: str, command: Sequence[str], decided: Sequence[int]
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, pass_on)
+    signal.set_wakeup_fd(-1)  # or our `CtrlC` would answer as well as the cycle's, and not wait
     while not received:
         due = next_time(expression)
         say(f"The next cycle is at {due:%Y-%m-%d %H:%M:%S}.")
@@ -55,6 +56,8 @@ def run_for_ever(expression: str, command: Sequence[str], decided: Sequence[int]
         if not received:
             # In its own session, or a terminal's Ctrl-C would reach it twice and allow no save.
             cycle = subprocess.Popen(command, start_new_session=True)
+            if received:  # while it was being started, so it has not heard
+                cycle.terminate()
             if cycle.wait() not in decided and not received:
                 warn(f"the cycle ended with status {cycle.returncode}. The schedule goes on.")
     raise SystemExit(128 + received[0])
