@@ -2,7 +2,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from runs import run
+from safetensors.numpy import load_file
 
+from tokenloom.trainer.checkpoints import newest_checkpoint
 from tokenloom.trainer.optimizer import Optimizer
 from tokenloom.trainer.precision import LossScale
 from tokenloom.trainer.schedule import Schedule
@@ -29,6 +32,19 @@ def test_updates_match_keras_adamw_with_no_decay_of_vectors(clip_norm):
         reference.apply(list(gradients.values()), theirs)
     for weight, expected in zip(ours.values(), theirs, strict=True):
         np.testing.assert_allclose(weight.numpy(), expected.numpy(), rtol=0, atol=1e-5)
+
+
+def test_weight_decay_takes_its_share_of_matrices_and_none_of_vectors(data, tmp_path):
+    def after_a_step(name, **changes):
+        run(data, tmp_path / name, steps=1, debug=True, **changes)
+        return load_file(newest_checkpoint(tmp_path / name) / "model.safetensors")
+
+    start = after_a_step("start", learning_rate=0)
+    plain = after_a_step("plain", learning_rate=0.1, weight_decay=0)
+    decayed = after_a_step("decayed", learning_rate=0.1, weight_decay=0.5)
+    for name, weight in start.items():
+        share = 0.1 * 0.5 if weight.ndim > 1 else 0
+        np.testing.assert_allclose(plain[name] - decayed[name], share * weight, rtol=0, atol=1e-6)
 
 
 def test_the_rate_rises_holds_and_falls():
