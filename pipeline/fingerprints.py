@@ -71,15 +71,18 @@ def _syntax_of(code: types.CodeType) -> list[Any]:
     """
     linecache.checkcache(code.co_filename)
     tree, compiled = _parsed("".join(linecache.getlines(code.co_filename)))
+    name, bytecode = code.co_name, _bytecode_of(code)
+    lines = {c.co_firstlineno for c in compiled.get(name, ()) if _bytecode_of(c) == bytecode}
+    if code.co_firstlineno in lines:  # or else an edit since the import has moved it
+        lines = {code.co_firstlineno}
     found = [
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
-        and getattr(node, "name", "<lambda>") == code.co_name
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
+        and getattr(node, "name", "<lambda>") == name
+        and [*getattr(node, "decorator_list", ()), node][0].lineno in lines
     ]
-    is_current = any(_bytecode_of(c) == _bytecode_of(code) for c in compiled.get(code.co_name, ()))
-    return _plain(found) if is_current and len(found) == 1 else []
+    return _plain(found) if len(found) == 1 else []
 
 
 @functools.lru_cache(maxsize=8)

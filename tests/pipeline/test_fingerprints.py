@@ -56,6 +56,22 @@ def test_the_code_that_runs_counts_and_not_a_file_edited_since(load, tmp_path):
     assert fingerprint(loaded) != fingerprint(load(edited))
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        CODE,
+        "other = lambda: 1\nmarked = lambda: 2\n",  # the other comes to lie on its line
+        "other, marked = lambda: 1, lambda: 2\n",
+    ],
+    ids=["functions", "lambdas", "on-one-line"],
+)
+def test_a_function_that_has_moved_in_its_file_since_the_import_is_the_same(load, tmp_path, code):
+    loaded = load(code)
+    before = fingerprint(loaded)
+    (tmp_path / "0.py").write_text("# Mine.\n" + code)
+    assert fingerprint(loaded) == before
+
+
 def test_functions_without_a_source_or_on_one_line_are_told_apart():
     assert fingerprint(eval("lambda: 1")) == fingerprint(eval("lambda: 1"))
     assert fingerprint(eval("lambda: 1")) != fingerprint(eval("lambda: 2"))
