@@ -23,7 +23,7 @@ FIM_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 # The fast encoder is compared with the reference on this much of every batch, and on _PROBE.
-_CHECKED_DOCUMENTS, _CHECKED_ONCE_PROVEN, _PROVEN_BYTES = 8, 2, 32 << 20
+_CHECKED_DOCUMENTS = 8
 _CHECKED_BYTES = 2048
 _PROBE = (
     "It's 12,345 o'clock:\r\n\n\t  naïve e\u0301 हिन्दी العَرَبِيَّة 日本語 "
@@ -187,9 +187,7 @@ class Tokenizer:
             return None
 
     def _fast_agrees(self, texts: Sequence[bytes]) -> bool:
-        is_proven = self._encoded_bytes > _PROVEN_BYTES
-        count = _CHECKED_ONCE_PROVEN if is_proven else _CHECKED_DOCUMENTS
-        sample = [_PROBE, *texts[:: len(texts) // count + 1]]
+        sample = [_PROBE, *texts[:: len(texts) // _CHECKED_DOCUMENTS + 1]]
         heads = (text[:_CHECKED_BYTES].decode(errors="ignore") for text in sample)
         return all(self._fast.encode(head).tolist() == self.encode(head) for head in heads)
 

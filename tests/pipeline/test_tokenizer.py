@@ -50,6 +50,15 @@ def test_a_fast_path_that_disagrees_is_dropped(capsys):
     assert "gigatoken disagrees" in capsys.readouterr().err
 
 
+def test_eight_documents_of_a_batch_are_compared_however_much_went_before(monkeypatch):
+    tokenizer, compared = Tokenizer.load("bytes"), []
+    reference, texts = tokenizer.encode, [f"document {number}" for number in range(100)]
+    monkeypatch.setattr(tokenizer, "encode", lambda text: compared.append(text) or reference(text))
+    tokenizer._encoded_bytes = tokenizer_module._FAST_LIFETIME_BYTES  # any more would renew it
+    tokenizer.encode_batch([text.encode() for text in texts])
+    assert len(set(compared) & set(texts)) == 8
+
+
 def test_a_file_and_its_folder_give_the_same_tokenizer(tmp_path):
     original = Tokenizer.load("bytes")
     (tmp_path / "tokenizer.json").write_bytes(original.json)
