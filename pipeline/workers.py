@@ -6,7 +6,6 @@ runs the graph in this process, and hands each stage's elements to a pool that n
 
 import contextlib
 import gc
-import math
 import os
 import signal
 import threading
@@ -27,6 +26,7 @@ from tokenloom.pipeline.stages.write import write
 from tokenloom.progress import Progress
 
 _SMALL_JOB = 4 << 20  # bytes of input that one process handles before others have started
+_LEAK_BYTES = 2_000_000_000  # a worker that has grown by this much is replaced between two tasks
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 # Each task frees what the next needs. Kept, and in huge pages, that memory is not faulted in anew.
 _ONE_HEAP = {
@@ -180,8 +180,8 @@ def _begin(parent: int) -> None:
 
     for sent_to_the_group in (signal.SIGINT, signal.SIGTERM):
         signal.signal(sent_to_the_group, signal.SIG_IGN)
-    # loky takes 300 MB of growth for a leak, and would replace the process, with a warning.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+    # loky's own limit is 300 MB, which a sound worker outgrows. It measures with psutil.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = _LEAK_BYTES
     gc.set_threshold(100_000)  # stages hold long lists, which every collection would walk
     threading.Thread(target=watch, daemon=True).start()
 

@@ -63,3 +63,13 @@ def test_an_edited_generator_is_refused(prepare, tmp_path):
     (tmp_path / "gen.py").write_text("def texts():\n    yield 'two'\n")
     with pytest.raises(TokenloomError, match=r"gen\.py:texts has changed"):
         prepare(f"{tmp_path}/gen.py:texts")
+
+
+def test_a_worker_is_replaced_once_the_users_code_has_leaked_2_gb(prepare, write_jsonl, tmp_path):
+    def limit(text, rng):
+        import loky
+
+        return f"{loky.process_executor._USE_PSUTIL} {loky.process_executor._MAX_MEMORY_LEAK_SIZE}"
+
+    dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["one"]), augment=limit, workers=2)
+    assert {d["text"] for d in dataset.documents("train")} == {"one", "True 2000000000"}
