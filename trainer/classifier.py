@@ -113,7 +113,7 @@ class GPT2Classifier(BackboneModel):
         labels, rows = _as_numbers(given), len(inputs["input_ids"])
         if labels.ndim == 1 and self.num_labels == 1:
             labels = labels[:, None]
-        is_own = callable(self.loss) and not type(self.loss).__module__.startswith("keras.")
+        is_own = callable(self.loss) and not _is_from_keras(self.loss)
         is_binary = self.loss is None or isinstance(self.loss, keras.losses.BinaryCrossentropy)
         if isinstance(self.loss, keras.losses.SparseCategoricalCrossentropy):
             if labels.size != rows or not np.isin(labels, range(self.num_labels)).all():
@@ -130,6 +130,11 @@ class GPT2Classifier(BackboneModel):
                 'To predict a number, use the loss "mse".'
             )
         return (inputs, labels) if weights is None else (inputs, labels, weights)
+
+
+def _is_from_keras(loss: Any) -> bool:
+    """A function has a module of its own, and an object that of its class."""
+    return str(getattr(loss, "__module__", "")).startswith("keras.")
 
 
 def _as_numbers(labels: Any) -> NDArray[np.float32]:

@@ -47,6 +47,16 @@ def test_a_loss_of_your_own_takes_classes_and_weights_reach_labels_in_the_dict()
     assert found == pytest.approx(-tf.nn.log_softmax(model(IDS))[0, 2].numpy())
 
 
+@pytest.mark.parametrize(
+    "loss", ["mse", keras.losses.mean_squared_error, keras.losses.MeanSquaredError()]
+)
+def test_a_loss_from_keras_needs_a_label_for_each_output(loss):
+    model = GPT2Classifier(CONFIG, 3)
+    model.compile(loss=loss, run_eagerly=True)
+    with pytest.raises(TokenloomError, match=r"shape \(3,\), and the model needs \(3, 3\)"):
+        model.evaluate(IDS[:3], np.array([2, 0, 1]), verbose=0)
+
+
 def test_what_keras_would_misapply_without_a_word_is_refused():
     model = GPT2Classifier(CONFIG, 3)
     model.compile(run_eagerly=True)
