@@ -24,7 +24,7 @@ from tokenloom.trainer.mixture import text_tokens
 from tokenloom.trainer.plan import default_rate
 from tokenloom.trainer.tokenizer_view import TokenizerView
 
-FORMAT = 1  # of a .keras file: the config, and the order of the weights
+FORMAT = 1  # of a .keras file: the config, layers' attribute names, and each one's weight order
 _STREAMS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)  # they come in batches
 
 

@@ -228,6 +228,8 @@ def test_a_cycle_that_a_later_release_began_is_left_to_it(recorded, capsys):
         ("out/retrain/ledger/000003.json", "retrain recipe.yaml"),
         ("out/retrain/ledger/000003.json", "models out --rollback"),
         ("out/current.json", "export out/current --out new"),
+        ("out/current.json", "retrain recipe.yaml"),
+        ("out/current.json", "models out --rollback"),
     ],
 )
 def test_a_later_format_is_refused_and_left_as_it_is(recorded, capsys, file, words):

@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, check_format
 from tokenloom.pipeline.dataset.storage import Storage, scheme
 from tokenloom.retraining.ledger import FOLDER, Entry, Ledger, Ranges, State
 from tokenloom.trainer.checkpoints import sync
@@ -36,6 +36,7 @@ class Shelf:
         """Keep other cycles out, and mend what a killed one left."""
         with self._storage.lock():
             self.ledger = Ledger(self.out)  # another may have decided before the lock was ours
+            self._check_the_pointer_s_format()
             self._claim()
             self._clear_the_link_s_place()
             self._point()  # a kill may have come between a decision and its pointer
@@ -73,6 +74,14 @@ class Shelf:
             return
         for name in sorted(self._storage.names(folder), key=lambda n: not n.endswith(CONFIG)):
             self.remove(name) if self._storage.names(name) else self._storage.delete(name)
+
+    def _check_the_pointer_s_format(self) -> None:
+        """A damaged pointer is written again, but one of a later release is not."""
+        out = Storage(self.out)
+        if out.exists(POINTER):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                found = orjson.loads(out.read(POINTER))["format"]
+                check_format(out.path(POINTER), found, POINTER_FORMAT)
 
     def _claim(self) -> None:
         names = self._storage.names()
