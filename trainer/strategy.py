@@ -1,6 +1,7 @@
 """Starting the devices, and the tf.distribute strategy that joins them."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +18,8 @@ _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Cancelled
 
 def make_strategy(topology: Topology, settings: TrainSettings) -> tf.distribute.Strategy:
     """Call this before any other op: TensorFlow fixes its devices at the first."""
+    if settings.debug:
+        tf.get_logger().addFilter(_is_not_about_eager_overhead)
     if topology.kind == "tpu":
         return _on_tpu(settings.tpu or "local")
     if topology.kind == "multi-worker":
@@ -69,6 +72,11 @@ def describe(strategy: tf.distribute.Strategy, workers: int) -> str:
     name = "TPUStrategy" if kind == "TPU" else "MultiWorker" * (workers > 1) + "MirroredStrategy"
     spread = f" on {workers} workers" if workers > 1 else ""
     return f"{count} {kind} device{'s' * (count > 1)}{spread} ({name})"
+
+
+def _is_not_about_eager_overhead(record: logging.LogRecord) -> bool:
+    """TensorFlow advises five times against running eagerly, which is what --debug asks for."""
+    return "eagerly has significant overhead" not in str(record.msg)
 
 
 def _on_tpu(name: str) -> tf.distribute.Strategy:

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from runs import contents, logged, run, weights
+from runs import contents, ended, launch, logged, run, weights
 
 from tokenloom import GPT2, TokenloomError, load_dataset
 from tokenloom.described import describe
@@ -140,3 +140,13 @@ def test_ignored_tokens_are_not_counted_and_an_infinite_metric_resumes(data, tmp
     # A loss over other rows is no rival.
     assert run(data, tmp_path, steps=3, eval_rows=5, **options).best_step == 3
     assert run(data, tmp_path, steps=4, eval_rows=1, **options).best_step == 2
+
+
+@pytest.mark.slow
+def test_debug_is_not_advised_against_and_other_warnings_still_show(data, tmp_path):
+    """In a new process, since TensorFlow gives that advice only its first five times."""
+    last = "import atexit, logging; atexit.register(logging.getLogger('tensorflow').warning, 'Hm.')"
+    errors = ended(launch(data, tmp_path, first=last, debug=True, steps=1, eval_rows=5))
+    assert "Running eagerly (--debug)" in errors
+    assert "MirroredStrategy eagerly" not in errors
+    assert "Hm." in errors
