@@ -31,6 +31,7 @@ Texts = Callable[[], Iterable[str]] | Iterable[str]
 def text_dataset(
     texts: Texts,
     tokenizer: Any,
+    *,
     seq_len: int = 128,
     batch_size: int = 8,
     augment: Any = (),

@@ -26,6 +26,7 @@ _without_autograph = tf.autograph.experimental.do_not_convert
 @_without_autograph
 def load_dataset(
     path: str | os.PathLike[str],
+    *,
     batch_size: int = 8,
     split: str = "train",
     seed: int = 0,

@@ -93,7 +93,7 @@ class TrainSettings(Settings):
     )
     precision: str = option(
         "auto",
-        "of matrix products; auto is the fastest that is safe on the devices",
+        "of matrix products; auto is 16 bits on accelerators that have them, and float32 on CPUs",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     strategy: str = option(

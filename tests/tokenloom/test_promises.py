@@ -1,14 +1,17 @@
-"""No public name is removed or renamed. Adding one passes.
+"""No public name is removed or renamed, and no default that decides a result changes.
 
-promises.txt has a line for each promise. After adding a public name, add its lines with
+promises.txt has a line for each promise. A new name passes; add its lines with
 
     .venv/bin/python tests/tokenloom/test_promises.py
 
 That drops no line. A line of a published release is never deleted.
 """
 
+import contextlib
 import dataclasses
+import http.client
 import inspect
+import re
 import runpy
 from pathlib import Path
 
@@ -17,10 +20,13 @@ import keras
 import tokenloom
 from tokenloom.api import PrepareResult
 from tokenloom.commands import COMMANDS, parser_for
+from tokenloom.pipeline.augment.specs import BUILT_IN
 from tokenloom.pipeline.settings import PrepareSettings
-from tokenloom.recipe import KEYS
+from tokenloom.pipeline.streaming.monitor import Monitor, Status
+from tokenloom.pipeline.streaming.settings import StreamSettings
+from tokenloom.recipe import KEYS, SECTIONS
 from tokenloom.trainer.generate_settings import GenerateSettings
-from tokenloom.trainer.settings import TrainSettings
+from tokenloom.trainer.settings import PRESETS, TrainSettings
 from tokenloom.trainer.tokenizer_view import TokenizerView
 from tokenloom.trainer.training import TrainResult
 
@@ -80,14 +86,58 @@ def recipe():
         yield from (f"{key}: {choice}" for choice in option.choices)
 
 
+def augmenters():
+    for name, kind in BUILT_IN.items():
+        yield name
+        for option in kind.options():
+            yield f"{name}:{option.name}"
+            yield from (f"{name}:{option.name}={choice}" for choice in option.choices)
+
+
+def routes():
+    """Of `stream --port`, as a server answers them."""
+    with Monitor("127.0.0.1", 0, Status(trouble="")) as monitor, monitor.start():
+
+        def get(route):
+            with contextlib.closing(http.client.HTTPConnection(*monitor.server_address)) as client:
+                client.request("GET", route)
+                response = client.getresponse()
+                return response.status, response.read().decode()
+
+        for route in "/healthz", "/metrics":
+            yield f"{route} gives {get(route)[0]}"
+        for name, kind in re.findall(r"# TYPE (tokenloom_\w+) (\w+)", get("/metrics")[1]):
+            yield f"/metrics has the {kind} {name}"
+        monitor.status.trouble = "stuck"
+        yield f"/healthz gives {get('/healthz')[0]} in trouble"
+
+
+def defaults():
+    kinds = {**SECTIONS, "stream": StreamSettings, "generate": GenerateSettings}
+    kinds |= {f"augmenter {name}": kind for name, kind in BUILT_IN.items()}
+    for name, kind in kinds.items():
+        yield from (f"{name} {o.name}={o.default!r}" for o in kind.options() if o.affects_result)
+    yield from (f"preset {name}={tuple(shape)}" for name, shape in PRESETS.items())
+
+
+PARTS = python, commands, recipe, augmenters, routes, defaults
+
+
 def surface():
-    return {f"{part.__name__} {line}" for part in (python, commands, recipe) for line in part()}
+    return {f"{part.__name__} {line}" for part in PARTS for line in part()}
 
 
 def test_every_promise_is_kept():
     promised = set(PROMISES.read_text().splitlines())
-    assert {line.split()[0] for line in promised} == {"python", "commands", "recipe"}
+    assert {line.split()[0] for line in promised} == {part.__name__ for part in PARTS}
     assert sorted(promised - surface()) == []
+
+
+def test_the_datasets_take_their_options_by_keyword_only():
+    """So that their order is never promised."""
+    for function, count in (tokenloom.load_dataset, 1), (tokenloom.text_dataset, 2):
+        kinds = [p.kind for p in inspect.signature(function).parameters.values()]
+        assert set(kinds[count:]) == {inspect.Parameter.KEYWORD_ONLY}
 
 
 def test_no_object_has_a_public_name_that_the_reference_lacks():
