@@ -69,6 +69,7 @@ class Pool:
 
         count, is_new = job.settings.workers or loky.cpu_count(), self._executor is None
         if is_new:
+            loky.process_executor._MAX_MEMORY_LEAK_SIZE = _LEAK_BYTES  # which its warning quotes
             env = _ONE_HEAP | dict(os.environ) | _ONE_THREAD
             self._executor = loky.ProcessPoolExecutor(
                 count, initializer=_begin, initargs=(os.getpid(),), env=env
