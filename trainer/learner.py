@@ -22,6 +22,7 @@ from tokenloom.trainer.settings import TrainSettings
 from tokenloom.trainer.step import Steps, Taken
 from tokenloom.trainer.strategy import device_kind
 from tokenloom.trainer.summands import Summands
+from tokenloom.trainer.views import view
 
 _CPU_ACTIVATION_BYTES = 2.5e9
 
@@ -97,7 +98,7 @@ class Learner:
         return self.steps.training(self.distributed(batches), several=self.steps_per_call > 1)
 
     def largest_weight(self) -> float:
-        return float(np.max([np.abs(weight).max() for weight in self.model.weights]))
+        return float(np.max([(-w.min(), w.max()) for w in map(view, self.model.weights)]))
 
     def sample(self, tokenizer: Tokenizer, length: int) -> str:
         """From the same seed each time, so that what changes is the model."""
@@ -126,7 +127,7 @@ class Learner:
         config = self._plan.config
         if device_kind(self.strategy) != "CPU":
             return 1
-        per_token = 90 * config.n_embd + 5 * config.n_head * seq_len  # bytes per block, measured
+        per_token = 100 * config.n_embd + 5 * config.n_head * seq_len  # bytes per block, measured
         blocks = 2 if self._settings.recompute else config.n_layer
         at_once = max(int(_CPU_ACTIVATION_BYTES / (per_token * seq_len * blocks)), 1)
         return -(-self._plan.batch_size // (self.strategy.num_replicas_in_sync * at_once))

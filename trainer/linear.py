@@ -1,7 +1,7 @@
 """A product with a weight matrix, and the cheap operation before it, as one with its own gradient.
 
 Automatic differentiation keeps all that a norm or a GELU computes. Here only its input is kept, and
-the rest is computed again on the way back: two fifths less activation memory, for 1% more work.
+the rest is computed again on the way back: a third less memory for activations.
 """
 
 import math

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
@@ -15,6 +14,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.trainer.checkpoints import OPTIMIZER
 from tokenloom.trainer.precision import LossScale
 from tokenloom.trainer.rules import AdamW, Muon, Tensors, Weights
+from tokenloom.trainer.views import view
 
 
 class Update(NamedTuple):
@@ -73,9 +73,7 @@ class Optimizer:
                 weight.assign_sub(rate * direction)
 
     def save(self, folder: Path) -> None:
-        # Views: `numpy()` would copy, and the state is twice the model's size.
-        tensors = {name: tf.convert_to_tensor(variable) for name, variable in self.state.items()}
-        arrays = {name: np.asarray(memoryview(tensor)) for name, tensor in tensors.items()}
+        arrays = {name: view(variable) for name, variable in self.state.items()}
         try:
             safetensors.numpy.save_file(arrays, folder / OPTIMIZER)
         except safetensors.SafetensorError as error:

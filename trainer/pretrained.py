@@ -176,7 +176,9 @@ def write_folder(
     _write_json(folder / CONFIG, to_hugging_face(model.config) | special_ids)
     _write_json(folder / _GENERATION_CONFIG, special_ids | {"pad_token_id": end})
 
-    tensors = {name: np.asarray(weight) for name, weight in model._named_weights().items()}
+    from tokenloom.trainer.views import view
+
+    tensors = {name: view(weight) for name, weight in model._named_weights().items()}
     tensors[_EMBEDDING] = tensors[_EMBEDDING][: model.config.vocab_size]
     try:
         named = {_PREFIX + name: value for name, value in tensors.items()}

@@ -48,6 +48,9 @@ class Steps:
         self._gradients = self._function(self._gradients_of, compiled=True)
         self._update = self._function(self._update_with, compiled=True)
         self._score = self._function(self._sums_of, compiled=True)
+        # With nothing to sum, a step is one program, whose gradients take the activations' memory.
+        is_whole = strategy.num_replicas_in_sync == accumulate == 1
+        self._train = self._function(self._step, compiled=True) if is_whole else self._step
 
     def training(self, batches: Iterator[Any], several: bool = False) -> Callable[[int], Taken]:
         """A function of how many steps to take, which must be 1 unless `several` is set."""
@@ -96,7 +99,7 @@ class Steps:
             start,
         )
 
-    def _train(self, element: Element) -> tuple[tf.Tensor, Update]:
+    def _step(self, element: Element) -> tuple[tf.Tensor, Update]:
         sums, gradients = _all_reduce(self._accumulated(element))
         return sums, self._update(sums, gradients)
 
