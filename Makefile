@@ -6,6 +6,7 @@ TEXT ?= out/tinyshakespeare.txt
 BIN := .venv/bin
 PEERS := .venv-peers
 OLD_TF := .venv-tf220
+RECORD := out/comparisons.jsonl
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 # uv installs in a fraction of pip's time but reads none of pip's configuration. So it is told of
@@ -19,7 +20,7 @@ endef
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help setup demo test test-slow test-tf220 parity lint format reference bench evidence install-check
+.PHONY: help setup demo test test-slow test-tf220 parity lint format reference bench bench-limits evidence install-check
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
@@ -36,7 +37,7 @@ test-slow: setup ## Run the tests that start processes or servers, or take long
 	$(BIN)/python $(PYTEST) --ignore=tests/parity -m slow
 
 test-tf220: $(OLD_TF)/.installed ## Run the trainer's tests on TensorFlow 2.20, which TPU VMs have
-	$(OLD_TF)/bin/python $(PYTEST) tests/trainer
+	$(OLD_TF)/bin/python $(PYTEST) tests/trainer tests/release
 
 parity: .venv/.parity ## Compare the model with transformers' PyTorch GPT-2
 	$(BIN)/pytest tests/parity
@@ -56,14 +57,20 @@ format: setup ## Format the code, and fix what ruff can
 reference: setup ## Write docs/reference.md from the declared settings
 	$(BIN)/python docs/make_reference.py
 
-bench: .venv/.parity $(PEERS)/.installed ## Measure speed beside the peers (CORPUS=JSON Lines folder, TEXT=Tiny Shakespeare)
-	$(BIN)/python benchmarks/prepare_speed.py $(CORPUS) --peers $(PEERS)
+bench: .venv/.parity .venv/.bench $(PEERS)/.installed ## Measure speed beside the peers, and draw the chart (CORPUS=JSON Lines folder)
+	@mkdir -p $(dir $(RECORD)) && rm -f $(RECORD)
+	$(BIN)/python benchmarks/prepare_speed.py $(CORPUS) --peers $(PEERS) --record $(RECORD)
+	$(BIN)/python benchmarks/augment_speed.py $(CORPUS) --peers $(PEERS)
+	$(BIN)/python benchmarks/reader_speed.py $(CORPUS)
+	$(BIN)/python benchmarks/train_speed.py --record $(RECORD)
+	$(BIN)/python benchmarks/generate_speed.py --record $(RECORD)
+	$(BIN)/python benchmarks/chart.py $(RECORD) docs/performance.png
+
+bench-limits: setup ## Measure what has no peer: scale, streams, memory (CORPUS=, TEXT=Tiny Shakespeare)
 	$(BIN)/python benchmarks/prepare_scale.py $(CORPUS)
 	$(BIN)/python benchmarks/dataset_growth.py $(CORPUS)
 	$(BIN)/python benchmarks/stream_speed.py $(CORPUS)
 	$(BIN)/python benchmarks/terabyte.py $(CORPUS)
-	$(BIN)/python benchmarks/augment_speed.py $(CORPUS) --peers $(PEERS)
-	$(BIN)/python benchmarks/train_speed.py
 	$(BIN)/python benchmarks/train_learning.py $(TEXT)
 	$(BIN)/python benchmarks/train_limits.py $(TEXT)
 	$(BIN)/python benchmarks/retrain_replay.py $(TEXT)

@@ -59,18 +59,24 @@ def verdict(met: bool) -> str:
 
 
 def machine() -> str:
+    processor = _about_the_processor("model name") or platform.machine()
     return (
-        f"{psutil.cpu_count()} cores ({_processor()}), "
+        f"{psutil.cpu_count()} cores ({processor}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}"
     )
 
 
-def _processor() -> str:
+def has_bfloat16() -> bool:
+    """Without such instructions, either side would only widen the numbers again, or crawl."""
+    return "bf16" in _about_the_processor("flags") + _about_the_processor("Features")
+
+
+def _about_the_processor(key: str) -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
+            if line.startswith(key):
                 return line.partition(":")[2].strip()
-    return platform.machine()
+    return ""
 
 
 def _resident_bytes(root: psutil.Process) -> int:

@@ -1,89 +1,171 @@
-"""Tokens per second of `tokenloom train` beside transformers' PyTorch GPT-2, in float32.
+"""Tokens per second of `tokenloom train` beside transformers' PyTorch GPT-2.
 
 Both train the same model without dropout, with AdamW and clipping, on every core and each in a
-process of its own. tokenloom runs its real loop and reader, on packed rows with attention kept
-inside documents, and does not count padding. PyTorch gets full rows from memory, its fused AdamW
-and its fused attention. Neither side's start-up or first steps are timed.
+process of its own. tokenloom runs its real loop and reader, with token noise, on packed rows with
+attention kept inside documents, and does not count padding. PyTorch gets full rows from memory, its
+fused AdamW and its fused attention. The sides take turns, and a figure is the median step of all
+rounds, without the first steps of each. Memory is the peak of the whole process: for tokenloom that
+includes a sample and a checkpoint. bfloat16 is measured where the processor has it.
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
-from measuring import machine, measure
+from measuring import has_bfloat16, machine, measure, record, verdict
 
 import tokenloom
 from tokenloom.trainer import metrics
+from tokenloom.trainer.settings import PRESETS
 
 PEER = Path(__file__).parent / "peers" / "transformers_train.py"
-VOCABULARY, CONTEXT, WIDTH, LAYERS, HEADS, BATCH = 8192, 256, 256, 4, 4, 8
-UNTIMED_STEPS = 3
-TARGET = 1.7
+CONTEXT, UNTIMED_STEPS, MOST_INPUT_WAIT = 256, 2, 0.01
+SIDES = ("tokenloom", "PyTorch")
 
 
-def make_dataset(folder: Path) -> Path:
-    """Documents of random words, a token each. Speed does not depend on what they say."""
-    words = [f"w{number}" for number in range(VOCABULARY - 1)]
+class Model(NamedTuple):
+    preset: str
+    vocabulary: int
+    batch: int
+    timed_steps: int
+    rounds: int  # processes per side and precision
+    float32_target: float
+    best_target: float = 1.3
+
+    @property
+    def flop_per_token(self) -> int:
+        """Matrix products, forward and backward, with attention over half of a row on average."""
+        layers, _, width = PRESETS[self.preset]
+        return 6 * width * (layers * (12 * width + CONTEXT) + self.vocabulary)
+
+
+MODELS = {
+    "train the small model": Model("small", 8192, 8, timed_steps=15, rounds=2, float32_target=2),
+    # 8 rows is tokenloom's default. With fewer, TensorFlow's own memory counts for more.
+    "fine-tune gpt2": Model("gpt2", 50257, 8, timed_steps=3, rounds=1, float32_target=1.3),
+}
+
+
+class Figures(NamedTuple):
+    rate: float
+    peak_bytes: int
+    input_wait: float
+
+
+def make_dataset(model: Model, folder: Path) -> Path:
+    """Documents of random words. Speed does not depend on what they say."""
+    words = [f"w{number}" for number in range(model.vocabulary - 1)]
     vocabulary = {word: number for number, word in enumerate(words)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, words[0]))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, words[0]))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    made.add_special_tokens(["<|endoftext|>"])
     rng = np.random.default_rng(0)
     with (folder / "text.jsonl").open("w") as file:
         for length in rng.integers(10, 2 * CONTEXT, 2000):
             text = " ".join(words[number] for number in rng.integers(len(words), size=length))
             print(json.dumps({"text": text}), file=file)
-    options = {"tokenizer": folder / "tokenizer.json", "seq_len": CONTEXT, "val_fraction": 0}
-    tokenloom.prepare(folder / "text.jsonl", folder / "dataset", **options)
-    return folder / "dataset"
+    tokenizer = "gpt2" if model.preset == "gpt2" else made
+    out = folder / "dataset"
+    tokenloom.prepare(
+        folder / "text.jsonl", out, tokenizer=tokenizer, seq_len=CONTEXT, val_fraction=0
+    )
+    return out
 
 
-def rate(command: list[str | Path], out: Path, steps: int) -> tuple[float, int]:
-    """The median step's tokens per second, and the peak memory of the process."""
-    sizes = {"width": WIDTH, "layers": LAYERS, "heads": HEADS, "batch-size": BATCH}
-    options = {**sizes, "steps": UNTIMED_STEPS + steps, "out": out}
-    cost = measure([sys.executable, *command, *(f"--{k}={v}" for k, v in options.items())])
-    lines = (out / metrics.FILE).read_text().splitlines()[UNTIMED_STEPS:]
-    rates = [json.loads(line)["tokens_per_second"] for line in lines]
-    return statistics.median(rates), cost.peak_bytes
+def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
+    out, steps = dataset.with_name("run"), UNTIMED_STEPS + model.timed_steps
+    shape = {"init": "gpt2"} if model.preset == "gpt2" else PRESETS[model.preset]._asdict()
+    same = {**shape, "batch-size": model.batch, "steps": steps, "precision": precision, "out": out}
+    ours = ["-m", "tokenloom", "train", str(dataset), "--log-every=1", "--optimizer=adamw"]
+    theirs = [str(PEER), f"--vocabulary={model.vocabulary}", f"--context={CONTEXT}"]
+    commands = dict(zip(SIDES, ([*ours, "--token-noise=0.05"], theirs), strict=True))
+    lines: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
+    peaks = dict.fromkeys(SIDES, 0)
+    for side in SIDES * model.rounds:
+        cost = measure([sys.executable, *commands[side], *(f"--{k}={v}" for k, v in same.items())])
+        peaks[side] = max(peaks[side], cost.peak_bytes)
+        lines[side] += map(
+            json.loads, (out / metrics.FILE).read_text().splitlines()[UNTIMED_STEPS:]
+        )
+        shutil.rmtree(out)
+    return {
+        side: Figures(
+            statistics.median(line["tokens_per_second"] for line in lines[side]),
+            peaks[side],
+            statistics.mean(line.get("input_wait", 0) for line in lines[side]),
+        )
+        for side in SIDES
+    }
+
+
+def peak_flop_per_second(size: int = 3072) -> float:
+    """The best of several products of large float32 matrices by NumPy's BLAS, on every core."""
+    matrix, result = np.ones((size, size), np.float32), np.empty((size, size), np.float32)
+    other, seconds = matrix.copy(), []  # with one matrix on both sides, BLAS may do half the work
+    for _ in range(10):
+        began = time.perf_counter()
+        np.matmul(matrix, other, out=result)
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def judge(
+    work: str, model: Model, results: dict[str, dict[str, Figures]], bars: Path | None
+) -> None:
+    best = {side: max((r[side] for r in results.values()), key=lambda f: f.rate) for side in SIDES}
+    contests = [("float32", results["float32"], model.float32_target)]
+    if len(results) > 1:
+        contests.append(("best precision", best, model.best_target))
+    for name, sides, target in contests:
+        ours, theirs = sides.values()
+        ratio, memory = ours.rate / theirs.rate, ours.peak_bytes / theirs.peak_bytes
+        print(
+            f"{work}, {name}: {ratio:.2f}× as fast. Target {target}×: {verdict(ratio >= target)}."
+        )
+        if model.preset == "gpt2":
+            print(f"  In {memory:.2f}× the memory. Target 1×: {verdict(memory <= 1)}.")
+        record(bars, f"{work}, {name}", "PyTorch", ratio, target)
+    wait = max(result["tokenloom"].input_wait for result in results.values())
+    print(
+        f"  Input wait {wait:.2%}. Target {MOST_INPUT_WAIT:.0%}: {verdict(wait < MOST_INPUT_WAIT)}."
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20, help="timed steps per side")
-    steps = parser.parse_args().steps
-    if steps < 1:
-        parser.error("--steps must be at least 1.")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        train: list[str | Path] = [
-            "-m",
-            "tokenloom",
-            "train",
-            make_dataset(folder),
-            "--log-every=1",
-            "--optimizer=adamw",
-        ]
-        peer: list[str | Path] = [PEER, f"--vocabulary={VOCABULARY}", f"--context={CONTEXT}"]
-        ours = rate(train, folder / "ours", steps)
-        theirs = rate(peer, folder / "theirs", steps)
-
-    print(
-        f"float32, vocabulary {VOCABULARY:,}, context {CONTEXT}, width {WIDTH}, {LAYERS} layers, "
-        f"batch {BATCH}; {machine()}; median of {steps} steps\n"
-    )
-    print(f"| {'trainer':<21} | tokens/s | peak memory |\n|{'-' * 23}|---------:|------------:|")
-    for side, (speed, memory) in {"tokenloom train": ours, "transformers, PyTorch": theirs}.items():
-        print(f"| {side:<21} | {speed:8,.0f} | {memory / 1e9:8.2f} GB |")
-    ratio = ours[0] / theirs[0]
-    verdict = "met" if ratio >= TARGET else "MISSED"
-    print(f"\ntokenloom is {ratio:.2f}× as fast. Target {TARGET}×: {verdict}.")
+    parser.add_argument("--only", choices=[model.preset for model in MODELS.values()])
+    parser.add_argument("--batch-size", type=int, help="in place of 8 rows")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="append the ratios to it")
+    given = parser.parse_args()
+    peak = peak_flop_per_second()
+    print(f"{machine()}; float32 matrix products peak at {peak / 1e9:.0f} GFLOP/s")
+    for work, model in MODELS.items():
+        if given.only not in (None, model.preset):
+            continue
+        print(f"\n| {work} | precision | tokens/s | GFLOP/s | of that peak | peak memory |")
+        print("|---|---|--:|--:|--:|--:|")
+        model, results = model._replace(batch=given.batch_size or model.batch), {}
+        with tempfile.TemporaryDirectory() as folder:
+            dataset = make_dataset(model, Path(folder))
+            for precision in ("float32", "bfloat16") if has_bfloat16() else ("float32",):
+                results[precision] = compare(model, precision, dataset)
+                for side, figures in results[precision].items():
+                    flop = figures.rate * model.flop_per_token
+                    print(
+                        f"| {side} | {precision} | {figures.rate:,.0f} | {flop / 1e9:.0f} | "
+                        f"{flop / peak:.0%} | {figures.peak_bytes / 1e9:.2f} GB |",
+                        flush=True,
+                    )
+        print()
+        judge(work, model, results, given.record)
 
 
 if __name__ == "__main__":

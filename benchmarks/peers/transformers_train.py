@@ -8,31 +8,38 @@ from pathlib import Path
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
+SAME = {"use_cache": False, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("vocabulary", "context", "width", "layers", "heads", "batch-size", "steps"):
-        parser.add_argument(f"--{name}", type=int, required=True)
+        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--init", help="a hub model, in place of the sizes")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), required=True)
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
 
-    config = GPT2Config(
-        vocab_size=given.vocabulary,
-        n_positions=given.context,
-        n_embd=given.width,
-        n_layer=given.layers,
-        n_head=given.heads,
-        use_cache=False,
-        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
-        **dict.fromkeys(("bos_token_id", "eos_token_id"), given.vocabulary - 1),
-    )
-    model = GPT2LMHeadModel(config).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+    if given.init:
+        model = GPT2LMHeadModel.from_pretrained(given.init, **SAME)
+    else:
+        sizes = {"n_embd": given.width, "n_layer": given.layers, "n_head": given.heads}
+        ends = dict.fromkeys(("bos_token_id", "eos_token_id"), given.vocabulary - 1)
+        model = GPT2LMHeadModel(
+            GPT2Config(
+                vocab_size=given.vocabulary, n_positions=given.context, **sizes, **ends, **SAME
+            )
+        )
+    model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    shape = (given.steps, given.batch_size, given.context)
     given.out.mkdir()
     with (given.out / "metrics.jsonl").open("w") as log:
-        for ids in torch.randint(given.vocabulary, (given.steps, given.batch_size, given.context)):
+        for ids in torch.randint(model.config.vocab_size, shape):
             began = time.perf_counter()
-            model(ids, labels=ids).loss.backward()
+            with torch.autocast("cpu", torch.bfloat16, enabled=given.precision == "bfloat16"):
+                loss = model(ids, labels=ids).loss
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
