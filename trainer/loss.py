@@ -10,6 +10,8 @@ from tokenloom.trainer.inputs import Inputs
 if TYPE_CHECKING:
     from tokenloom.trainer.model import GPT2
 
+Tiles = list[tf.Tensor]  # side by side along the vocabulary
+
 
 def summed_loss(
     model: "GPT2",
@@ -51,26 +53,29 @@ def _in_chunks(
     spare = [[0, count * size - tokens]]
     hidden = tf.reshape(tf.pad(hidden, [*spare, [0, 0]]), [count, size, width])
     targets, weights = (tf.reshape(tf.pad(t, spare), [count, size]) for t in (targets, weights))
+    rows = _tile_rows(width)
+    tiles = [table[first : first + rows] for first in range(0, table.shape[0], rows)]
 
     # On a CPU, a product that has to transpose its left side takes a quarter longer. So that is
     # done once, out here, and the table's gradient is summed as [width, vocabulary].
     columns = tf.transpose(hidden, [0, 2, 1])
 
-    def add_chunk(
-        i: tf.Tensor, loss: tf.Tensor, to_hidden: tf.TensorArray, to_table: tf.Tensor
-    ) -> tuple:
-        logits = tf.cast(tf.matmul(hidden[i], table, transpose_b=True), tf.float32)
+    def add_chunk(i: tf.Tensor, loss: tf.Tensor, to_hidden: tf.TensorArray, sums: Tiles) -> tuple:
+        chunk, turned = hidden[i], columns[i]
+        logits = [_product(chunk, tile, transpose_b=True) for tile in tiles]
         more, to_logits = _cross_entropy(logits, targets[i], weights[i], vocab_size)
-        to_logits = tf.cast(to_logits, hidden.dtype)
-        to_hidden = to_hidden.write(i, tf.cast(tf.matmul(to_logits, table), tf.float32))
-        to_table += tf.cast(tf.matmul(columns[i], to_logits), tf.float32)
-        return i + 1, loss + more, to_hidden, to_table
+        to_logits = [tf.cast(up, chunk.dtype) for up in to_logits]
+        to_hidden = to_hidden.write(i, sum(map(_product, to_logits, tiles)))
+        sums = [before + _product(turned, up) for before, up in zip(sums, to_logits, strict=True)]
+        return i + 1, loss + more, to_hidden, sums
 
-    start = 0, tf.zeros(()), tf.TensorArray(tf.float32, count), tf.zeros(table.shape[::-1])
-    _, loss, to_hidden, to_table = tf.while_loop(
+    zeros = [tf.zeros(tile.shape[::-1]) for tile in tiles]
+    start = 0, tf.zeros(()), tf.TensorArray(tf.float32, count), zeros
+    _, loss, to_hidden, to_tiles = tf.while_loop(
         lambda i, *_: i < count, add_chunk, start, parallel_iterations=1, maximum_iterations=count
     )
-    return loss, tf.reshape(to_hidden.stack(), [-1, width])[:tokens], tf.transpose(to_table)
+    to_table = tf.concat(list(map(tf.transpose, to_tiles)), 0)
+    return loss, tf.reshape(to_hidden.stack(), [-1, width])[:tokens], to_table
 
 
 def _chunk_tokens(vocabulary: int) -> int:
@@ -78,18 +83,34 @@ def _chunk_tokens(vocabulary: int) -> int:
     return max((1 << 22) // vocabulary, 512)
 
 
+def _tile_rows(width: int) -> int:
+    """16 MB of the table. A larger product's scratch space is mapped and faulted in anew each time,
+    which took a fifth of the output layer's time with GPT-2's vocabulary on a CPU."""
+    return max((1 << 22) // max(width, 512) // 128, 1) * 128
+
+
+def _product(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
+    return tf.cast(tf.matmul(a, b, transpose_b=transpose_b), tf.float32)
+
+
 def _cross_entropy(
-    logits: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
-) -> tuple[tf.Tensor, tf.Tensor]:
+    logits: Tiles, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
+) -> tuple[tf.Tensor, Tiles]:
     """The weighted sum, and its gradient. Columns from `vocab_size` on are padding."""
-    ids = tf.range(logits.shape[1])
-    if vocab_size < logits.shape[1]:
-        logits += tf.where(ids < vocab_size, 0.0, -1e30)
-    largest = tf.reduce_max(logits, -1)
-    odds = tf.exp(logits - largest[:, None])
-    total = tf.reduce_sum(odds, -1)
     # A target of weight 0 may be anything, such as transformers' -100.
-    chosen = tf.gather(logits, tf.where(weights == 0, 0, targets), batch_dims=1)
+    targets = tf.where(weights == 0, 0, targets)
+    real, hits, chosen, first = [], [], 0.0, 0
+    for tile in logits:
+        ids, places = tf.range(tile.shape[1]), targets - first
+        is_padded = first + tile.shape[1] > vocab_size
+        real.append(tile + tf.where(first + ids < vocab_size, 0.0, -1e30) if is_padded else tile)
+        hits.append(tf.where(ids == places[:, None], weights[:, None], 0.0))
+        inside = tf.clip_by_value(places, 0, tile.shape[1] - 1)
+        chosen += tf.where(inside == places, tf.gather(tile, inside, batch_dims=1), 0.0)
+        first += tile.shape[1]
+    largest = tf.reduce_max([tf.reduce_max(tile, -1) for tile in real], 0)
+    odds = [tf.exp(tile - largest[:, None]) for tile in real]
+    total = sum(tf.reduce_sum(tile, -1) for tile in odds)
     loss = tf.reduce_sum(weights * (tf.math.log(total) + (largest - chosen)))
-    hits = tf.where(ids == targets[:, None], weights[:, None], 0.0)
-    return loss, odds * (weights / total)[:, None] - hits
+    share = (weights / total)[:, None]
+    return loss, [tile * share - hit for tile, hit in zip(odds, hits, strict=True)]

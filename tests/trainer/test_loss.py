@@ -39,9 +39,13 @@ def test_a_packed_rows_loss_is_that_of_its_documents_alone(model, commit_shards,
     assert float(unseparated) != pytest.approx(alone, rel=1e-3)
 
 
-@pytest.mark.parametrize(("chunk_tokens", "compiled"), [(100, False), (7, False), (7, True)])
-def test_chunks_give_the_plain_loss_and_gradients(model, monkeypatch, chunk_tokens, compiled):
-    monkeypatch.setattr(loss, "_chunk_tokens", lambda vocabulary: chunk_tokens)
+# Of tiles of 100, the third is partly padding and the fourth wholly.
+@pytest.mark.parametrize(
+    ("chunk", "tile", "compiled"), [(100, 512, False), (7, 100, False), (7, 100, True)]
+)
+def test_chunks_give_the_plain_loss_and_gradients(model, monkeypatch, chunk, tile, compiled):
+    monkeypatch.setattr(loss, "_chunk_tokens", lambda vocabulary: chunk)
+    monkeypatch.setattr(loss, "_tile_rows", lambda width: tile)
     rng = np.random.default_rng(1)
     ids, targets = rng.integers(0, 257, (2, 3, 11))
     weights = rng.choice(np.float32([0, 0.5, 1]), (3, 11))
