@@ -78,6 +78,6 @@ class Progress:
             amount, speed = f"{size(self._done)} of {size(self._total)}", f"{size(rate)}/s"
         else:
             amount = f"{self._done:,} of {self._total:,} {self._unit}"
-            speed = f"{rate:,.1f} {self._unit}/s"
+            speed = f"{rate:,.1f} {self._unit}/s" if rate >= 1 else f"{rate:.2g} {self._unit}/s"
         left = f"{duration(max(self._total - self._done, 0) / rate)} left" if rate else ""
         return f"{self._label}: " + ", ".join(filter(None, (amount, speed, left, self._note)))

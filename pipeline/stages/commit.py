@@ -60,8 +60,8 @@ def _judge(job: Job, tally: Tally) -> None:
     is_stream = isinstance(job.settings, StreamSettings)  # whose commits are small, and many
     if tally.frozen and not is_stream and "val" not in splits and job.settings.val_fraction != 0:
         warn(
-            f"there is no validation set, with {tally.kept:,} documents kept. To cut a text file "
-            "into more, use --document paragraph or --document line."
+            f"there is no validation set, with {tally.kept:,} document{'s' * (tally.kept != 1)} "
+            "kept. To cut a text file into more, use --document paragraph or --document line."
         )
     fit.judge(job, tally.fit)
     if tally.frozen or not is_stream:

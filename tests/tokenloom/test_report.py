@@ -171,6 +171,13 @@ def test_the_report_of_a_url_goes_into_the_current_folder(command, run, tmp_path
     assert text_of(page).startswith("tokenloom run gs://bucket/run Parameters")
 
 
+def test_a_report_does_not_name_the_folders_above_the_current_one(command, run, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    command("report", run)
+    page = (run / "report.html").read_text("utf-8")
+    assert text_of(page).startswith(f"tokenloom run {run.name} Parameters")
+
+
 def test_a_report_imports_neither_beam_nor_tensorflow(run, tmp_path):
     out = tmp_path / "new/page.html"
     words = [sys.executable, "-X", "importtime", "-m", "tokenloom", "report", run, "--out", out]

@@ -33,7 +33,9 @@ def write_report(run: str, out: str | None = None) -> Path:
     path = Path(out or (REPORT if is_remote else folder / REPORT))
     if path.is_dir():
         raise TokenloomError(f"{path} is a folder. Name a file, such as --out {path / REPORT}.")
-    page = _page(run if is_remote else os.path.abspath(run), folder)
+    # A report gets passed around, so it names no more of the user's folders than it must.
+    title = run if is_remote else os.path.abspath(run).removeprefix(os.getcwd() + os.sep)
+    page = _page(title, folder)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")
     return path
