@@ -31,7 +31,7 @@ Generate = Callable[[list[int]], list[int]]
 def ours() -> Generate:
     import_tensorflow()
     model = tokenloom.GPT2.from_pretrained("gpt2")
-    return lambda ids: list(model.generate(ids, max_new_tokens=NEW_TOKENS, temperature=0))
+    return lambda ids: [*map(int, model.generate(ids, max_new_tokens=NEW_TOKENS, temperature=0))]
 
 
 def theirs() -> Generate:

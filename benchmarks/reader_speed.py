@@ -40,8 +40,8 @@ def main() -> None:
     parser.add_argument("corpus", nargs="?", type=Path, default=corpus.DEFAULT)
     files = corpus.files_of(parser.parse_args().corpus)
     with tempfile.TemporaryDirectory() as folder:
-        dataset = Dataset.open(tokenloom.prepare(files, folder, seq_len=ROW).path)
-        noisy = rate(dataset, 0.05)
+        tokenloom.prepare(files, folder, seq_len=ROW)
+        noisy = rate(Dataset.open(folder), 0.05)
     print(f"{machine()}\n\nThe reader, with token noise: {noisy / 1e6:.1f} M tokens/s.", end=" ")
     print(f"Target {TARGET / 1e6:.0f} M: {verdict(noisy >= TARGET)}.")
 

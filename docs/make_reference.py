@@ -138,12 +138,14 @@ def members_of(kind: type) -> dict[str, str]:
     """
     own = [base for base in kind.__mro__ if base.__module__.startswith("tokenloom.")]
     foreign = {name for base in kind.__mro__ if base not in own for name in vars(base)}
-    found = {}
+    found: dict[str, str] = {}
     for base in reversed(own):
         found |= dict(re.findall(r"(?m)^    (\w+): .*  # (.*)$", inspect.getsource(base)))
         for name in (*inspect.get_annotations(base), *vars(base)):
             if name not in found and name not in foreign and not name.startswith("_"):
-                found[name] = " ".join(inspect.getdoc(getattr(kind, name)).split())
+                meaning = inspect.getdoc(getattr(kind, name))
+                assert meaning, f"{kind.__name__}.{name} is public, and has no docstring"
+                found[name] = " ".join(meaning.split())
     return {name: meaning for name, meaning in found.items() if not name.startswith("_")}
 
 

@@ -62,6 +62,7 @@ class Sample:
 
     def run(self, job: Job, tasks: list[Task]) -> None:
         self.job = job
+        assert job.tokenizer is not None  # the benchmark learns none
         shared_tokenizer(job.storage, job.tokenizer).encode_batch([b"a worker loads it once"])
         self.reads = self._each(read, tasks)
         count = max(round(self.text_bytes / _BUCKET_BYTES), 1)  # as large as those of a large job
