@@ -1,5 +1,6 @@
 """What a run says as it begins. Needs no TensorFlow."""
 
+from tokenloom.pipeline.dataset.history import spelled
 from tokenloom.progress import duration, say
 from tokenloom.trainer.mixture import Mixture, Part
 from tokenloom.trainer.run import Run
@@ -70,6 +71,5 @@ def _name(part: Part, data: Mixture) -> str:
     dataset = part.dataset
     if sum(other.dataset.path == dataset.path for other in data.parts) == 1:
         return dataset.path
-    spans = [f"{first}-{last}" if first < last else str(first) for first, last in dataset.ranges]
-    one = len(spans) == 1 and "-" not in spans[0]
-    return f"commit{'s' * (not one)} {', '.join(spans)} of {dataset.path}"
+    commits = spelled(dataset.ranges)
+    return f"commit{'s' * (not commits.isdigit())} {commits} of {dataset.path}"

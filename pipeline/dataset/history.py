@@ -127,6 +127,11 @@ def ranges(commits: Collection[int] | NDArray[np.int64]) -> list[list[int]]:
     return [[int(stretch[0]), int(stretch[-1])] for stretch in stretches if len(stretch)]
 
 
+def spelled(commits: Iterable[Iterable[int]]) -> str:
+    """Ranges as "1-4, 7"."""
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in commits) or "none"
+
+
 def values_of(column: pa.ChunkedArray) -> list[Any]:
     """Several times as fast as `to_pylist`."""
     return [value for chunk in column.chunks for value in chunk.to_numpy(False).tolist()]

@@ -55,7 +55,8 @@ def execute(arguments: Namespace) -> None:
 
 
 def _describe(shelf: "Shelf") -> None:
-    from tokenloom.retraining.ledger import PROMOTED, ROLLED_BACK, spelled
+    from tokenloom.pipeline.dataset.history import spelled
+    from tokenloom.retraining.ledger import PROMOTED, ROLLED_BACK
 
     entries = shelf.ledger.entries()
     for entry in entries:

@@ -37,8 +37,9 @@ def execute(arguments: Namespace) -> int:
         command = [sys.executable, "-P", "-m", "tokenloom", "retrain", *words]
         run_for_ever(arguments.schedule, command, decided=(0, REFUSED_STATUS))
 
+    from tokenloom.pipeline.dataset.history import spelled
     from tokenloom.retraining.cycle import run_cycle
-    from tokenloom.retraining.ledger import PROMOTED, spelled
+    from tokenloom.retraining.ledger import PROMOTED
 
     entry = run_cycle(recipe)
     if isinstance(entry, str):

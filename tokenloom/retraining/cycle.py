@@ -8,7 +8,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.errors import Busy, Diverged, TokenloomError, check_format
 from tokenloom.pipeline.dataset import Dataset, is_dataset
-from tokenloom.pipeline.dataset.history import ranges
+from tokenloom.pipeline.dataset.history import ranges, spelled
 from tokenloom.pipeline.inputs import NothingYet
 from tokenloom.pipeline.preparing import prepare
 from tokenloom.pipeline.reading import texts
@@ -16,7 +16,7 @@ from tokenloom.pipeline.runners import Detached
 from tokenloom.progress import say
 from tokenloom.recipe import Recipe
 from tokenloom.retraining import candidate, gate
-from tokenloom.retraining.ledger import FORMAT, PROMOTED, REFUSED, Entry, numbers, spelled
+from tokenloom.retraining.ledger import FORMAT, PROMOTED, REFUSED, Entry, numbers
 from tokenloom.retraining.shelf import Shelf
 from tokenloom.trainer.export import export
 from tokenloom.trainer.plan import batch_size

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tokenloom.errors import TokenloomError, listed
-from tokenloom.pipeline.dataset.history import ranges
-from tokenloom.retraining.ledger import PROMOTED, RELEASED, ROLLED_BACK, Entry, numbers, spelled
+from tokenloom.pipeline.dataset.history import ranges, spelled
+from tokenloom.retraining.ledger import PROMOTED, RELEASED, ROLLED_BACK, Entry, numbers
 from tokenloom.retraining.shelf import Shelf
 
 

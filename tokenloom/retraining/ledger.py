@@ -87,10 +87,5 @@ def numbers(*several: Ranges) -> set[int]:
     return {n for ranges in several for first, last in ranges for n in range(first, last + 1)}
 
 
-def spelled(commits: Ranges) -> str:
-    """Such as "1-4, 7"."""
-    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in commits) or "none"
-
-
 def _name(number: int) -> str:
     return f"ledger/{number:06d}.json"
