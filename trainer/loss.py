@@ -97,14 +97,13 @@ def _cross_entropy(
     logits: Tiles, targets: tf.Tensor, weights: tf.Tensor, vocab_size: int
 ) -> tuple[tf.Tensor, Tiles]:
     """The weighted sum, and its gradient. Columns from `vocab_size` on are padding."""
-    # A target of weight 0 may be anything, such as transformers' -100.
-    targets = tf.where(weights == 0, 0, targets)
     real, hits, chosen, first = [], [], 0.0, 0
     for tile in logits:
         ids, places = tf.range(tile.shape[1]), targets - first
         is_padded = first + tile.shape[1] > vocab_size
         real.append(tile + tf.where(first + ids < vocab_size, 0.0, -1e30) if is_padded else tile)
         hits.append(tf.where(ids == places[:, None], weights[:, None], 0.0))
+        # A target may lie in another tile, or with weight 0 in none, as transformers' -100 does.
         inside = tf.clip_by_value(places, 0, tile.shape[1] - 1)
         chosen += tf.where(inside == places, tf.gather(tile, inside, batch_dims=1), 0.0)
         first += tile.shape[1]
