@@ -18,7 +18,7 @@ import corpus
 import orjson
 import pyarrow as pa
 from corpus import write_jsonl
-from measuring import machine, measure
+from measuring import machine, measure, verdict
 from xxhash import xxh3_64_hexdigest
 
 import tokenloom
@@ -37,8 +37,8 @@ OPEN_SECONDS, ADD_SECONDS, IDLE_SECONDS, SLOWDOWN = 2, 10, 2, 0.2
 
 
 def show(what: str, figure: str, target: str = "", met: bool = True) -> None:
-    verdict = target and f"{target}: {'met' if met else 'MISSED'}"
-    print(f"| {what} | {figure} | {verdict} |", flush=True)
+    judged = target and f"{target}: {verdict(met)}"
+    print(f"| {what} | {figure} | {judged} |", flush=True)
 
 
 def show_seconds(what: str, seconds: float, limit: int | None) -> None:
@@ -171,9 +171,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the full sizes")
     arguments = parser.parse_args()
     files = corpus.files_of(arguments.corpus)
-    texts = [
-        orjson.loads(line)["text"] for path in files for line in path.read_bytes().splitlines()
-    ]
+    texts = corpus.texts_of(files)
     print(f"{machine()}\n\n| what | measured | target |\n|---|--:|---|")
     for name, case in cases.items():
         if arguments.only in (None, name):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from measuring import machine
+from measuring import machine, verdict
 from numpy.typing import NDArray
 
 import tokenloom
@@ -112,7 +112,7 @@ def main() -> None:
     print(f"perplexity  {perplexity:.2f}")
     if len(right) == PASSAGES:
         met = (f"{accuracy:.1%}", f"{perplexity:.1f}") == (ACCURACY, PERPLEXITY)
-        print(f"Target {ACCURACY} and {PERPLEXITY}: {'met' if met else 'MISSED'}.")
+        print(f"Target {ACCURACY} and {PERPLEXITY}: {verdict(met)}.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import corpus
 import psutil
-from measuring import machine, measure
+from measuring import machine, measure, verdict
 
 from tokenloom.pipeline.dataset import Dataset, is_dataset
 
@@ -48,7 +48,7 @@ def records_in(out: Path) -> int:
 
 
 def report(text: str, met: bool) -> None:
-    print(f"{text}: {'met' if met else 'MISSED'}", flush=True)
+    print(f"{text}: {verdict(met)}", flush=True)
 
 
 def drain(folder: Path, work: Path) -> None:

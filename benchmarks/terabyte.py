@@ -15,7 +15,7 @@ import corpus
 from estimate import sample, serial
 from estimate.sample import Sample
 from estimate.serial import Forged
-from measuring import machine
+from measuring import machine, verdict
 
 from tokenloom.pipeline.bpe import SAMPLE_BYTES
 from tokenloom.pipeline.dataset.bucket import PARALLEL_REQUESTS
@@ -180,7 +180,7 @@ def show_serial(exact: Sample, forged: Forged, job: Estimate, request: float) ->
     rows: list[tuple[str, ...]] = []
     for name, (seconds, peak, _) in forged.steps.items():
         met = seconds < SERIAL_SECONDS and peak < SERIAL_BYTES
-        rows.append((names[name], f"{seconds:.0f} s", size(peak), "met" if met else "MISSED"))
+        rows.append((names[name], f"{seconds:.0f} s", size(peak), verdict(met)))
     target = f"under {SERIAL_SECONDS} s and {size(SERIAL_BYTES)}"
     table(("in one process, at full count", "CPU", "peak memory", target), rows)
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import machine, measure
+from measuring import machine, measure, verdict
 
 import tokenloom
 from tokenloom.trainer import metrics
@@ -60,7 +60,7 @@ def main() -> None:
             reached = first_reached(lines, NANOGPT)
             print(f"| {label} | {losses[label]:.3f} | {reached} | {seconds:.0f} s |", flush=True)
     met = losses["Muon, the default"] <= TARGET
-    print(f"\nTarget {TARGET} with the defaults: {'met' if met else 'MISSED'}.")
+    print(f"\nTarget {TARGET} with the defaults: {verdict(met)}.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import Cost, machine, measure
+from measuring import Cost, machine, measure, verdict
 
 import tokenloom
 from tokenloom.trainer import checkpoints, metrics
@@ -43,9 +43,9 @@ def resume(text: Path, folder: Path) -> None:
     far = train(*same, f"--steps={FAR + 1}").seconds
     if [line["step"] for line in metrics.read(run)[-2:]] != [FAR, FAR + 1]:
         sys.exit("the run did not resume where it was meant to.")
-    verdict = "met" if far - fresh <= RESUME_SECONDS else "MISSED"
+    met = far - fresh <= RESUME_SECONDS
     print(f"One step from step 0: {fresh:.1f} s. From step {FAR:,}: {far:.1f} s.", end=" ")
-    print(f"Target of at most {RESUME_SECONDS} s more: {verdict}.\n", flush=True)
+    print(f"Target of at most {RESUME_SECONDS} s more: {verdict(met)}.\n", flush=True)
 
 
 def memory(text: Path, folder: Path) -> None:
@@ -57,9 +57,9 @@ def memory(text: Path, folder: Path) -> None:
     for extra in ([], ["--recompute"]):
         peak = train(folder / "gpt2", *same, *extra).peak_bytes
         speed = metrics.read(folder / "tuned")[-1]["tokens_per_second"]
-        verdict = "met" if peak < MEMORY_BYTES else "MISSED"
+        met = peak < MEMORY_BYTES
         label = " ".join(extra) or "defaults"
-        print(f"| {label} | {peak / 1e9:.1f} GB | {speed:.0f} | {verdict} |", flush=True)
+        print(f"| {label} | {peak / 1e9:.1f} GB | {speed:.0f} | {verdict(met)} |", flush=True)
 
 
 def main() -> None:
