@@ -45,6 +45,10 @@ class DocumentBatch:
     texts: list[Any] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=lambda: {"line": [], "id": []})
     drops: list[Drop] = field(default_factory=list)
+    member: str = ""  # which file of an archive or sheet of a workbook all of these are from
+
+    def source_name(self, file: str) -> str:
+        return f"{file}/{self.member}" if self.member else file
 
     @property
     def lines(self) -> list[int]:

@@ -15,6 +15,7 @@ from tokenloom.pipeline.stages.dedup import match
 from tokenloom.pipeline.stages.plan import plan
 from tokenloom.pipeline.stages.read import read
 from tokenloom.pipeline.stages.shuffle import merge, scatter
+from tokenloom.pipeline.stages.survey import count, survey
 from tokenloom.pipeline.stages.write import write
 
 StageFunction = Callable[[Job, Any], Iterable[Any]]
@@ -31,7 +32,9 @@ class Stage(NamedTuple):
 def stages(job: Job) -> list[Stage]:
     # On gs:// each slice of a spill costs a request, so many small slices are merged first.
     merges, matches = job.storage.is_remote, job.settings.dedup == "near"
+    surveys = [Stage("Survey", survey, "one"), Stage("Count", count, "all")]
     return [
+        *(surveys if job.settings.drop_repeated_lines else []),
         Stage("Read", read, "one"),
         Stage("Plan", plan, "all"),
         Stage("Scatter", scatter, "one"),

@@ -83,6 +83,7 @@ class Job:
     tokenizer: str | None  # the name of its file, or None if the job is to learn one
     number: int  # of the commit to make
     manifest: Manifest | None  # None before the first commit
+    census: str | None = None  # the file with the lines of earlier commits, if those are counted
 
     def scratch(self, name: str) -> str:
         """Return the name of a file that only this job uses, and that its commit makes stale."""

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import orjson
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy, TokenloomError
@@ -20,15 +21,16 @@ from tokenloom.base.progress import say, warn
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.cleaning import Cleaning
-from tokenloom.pipeline.dataset import Commit, Dataset, commits, dedup_index, housekeeping
+from tokenloom.pipeline.dataset import Commit, Dataset, census, commits, dedup_index, housekeeping
 from tokenloom.pipeline.dataset.schema import MANIFEST, Position, commit_name
+from tokenloom.pipeline.formats import reads_documents
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Part
-from tokenloom.pipeline.inputs import changes, generators
+from tokenloom.pipeline.inputs import changes, feeds, generators
 from tokenloom.pipeline.inputs.listing import Listing, list_inputs
 from tokenloom.pipeline.inputs.tasks import Task, make_tasks
 from tokenloom.pipeline.job import Job, Policy, WorkerDied, share_tokenizer
-from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings
 from tokenloom.pipeline.stages.commit import Conflict
 from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import WORK, Storage, StoreError, scheme
@@ -36,12 +38,16 @@ from tokenloom.pipeline.text.pretrained import load_tokenizer
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 from tokenloom.pipeline.usercode.fingerprint import name_of
 
+S = TypeVar("S", bound=PrepareSettings)
+
 # Given how far each input has been read, it picks the parts to read next.
 Unread = Callable[[Mapping[str, Position]], Sequence[Part]]
 
 # After a mistake the next job will differ, so its scratch files are deleted. After one of these
 # errors the same job will come again, and reuses them.
 _NO_MISTAKE = (WorkerDied, StoreError, Busy)
+
+_BEFORE_FORMATS = {"format": BASIC}  # how releases up to 0.2.0 read, which stored no --format
 
 _INDEX_KINDS: dict[str, tuple[dedup_index.Kind, ...]] = {
     "off": (),
@@ -62,14 +68,19 @@ def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepa
     """Commit what is new in the inputs to the dataset at `out`."""
     began = time.monotonic()
     check([*inputs, *settings.val], out, settings)
-    listing = list_inputs(inputs, settings.val, out)
+    settings = as_dataset_reads(out, settings)
+    listing = list_inputs(inputs, settings.val, out, format=settings.format)
     if listing.skipped:
         say(f"Skipped {listing.describe_skipped(100)}.")
     sources = [*listing.files, *(generator.source for generator in listing.generators)]
-    with open_writer(out, settings, inputs={source.name for source in sources}) as writer:
+    names = {source.name for source in sources} | {feed.name for feed in listing.feeds}
+    with open_writer(out, settings, inputs=names) as writer:
         try:
             if head := writer.head:  # its inputs count as read, which is true only if it is whole
                 head.check_quickly()
+            if listing.feeds:
+                writer.check()  # before a long download, or taking all of standard input
+                listing.files += [feeds.stage(f, writer.storage.path(WORK)) for f in listing.feeds]
             number = writer.add(partial(_unread, listing, writer.storage, settings))
         except TokenloomError as error:
             if _is_mistake(error, settings):
@@ -91,6 +102,18 @@ def check(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> None:
         raise TokenloomError(f"{out} is a file, and --out must be a folder.")
     Fields(settings)  # this refuses a faulty --template
     runners.check(inputs, out, settings)
+
+
+def as_dataset_reads(out: str, settings: S) -> S:
+    """Unless --format is given, go on without documents in a dataset that was begun without."""
+    if settings.format is None and not settings.overwrite:
+        with contextlib.suppress(
+            FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError
+        ):
+            stored = orjson.loads(absolute_storage(out).read(MANIFEST))["settings"]
+            if (_BEFORE_FORMATS | stored)["format"] == BASIC:
+                return dataclasses.replace(settings, format=BASIC)
+    return settings
 
 
 def _unread(
@@ -227,6 +250,9 @@ class Writer:
             settings=dataclasses.replace(template.settings, overwrite=self._overwrite),
             number=head.version + 1 if head else 1,
             manifest=head.manifest if head else None,
+            census=census.newest(storage, head.log)
+            if head and self.settings.drop_repeated_lines
+            else None,
         )
         # This is written first and always, since `sweep` knows of a job by its scratch files.
         kinds = _INDEX_KINDS[self.settings.dedup]
@@ -269,6 +295,8 @@ class Writer:
             housekeeping.clear_scratch(self.storage, version=number)
             commits.update_snapshots(self.storage, head.log, set(head.unsound) - self._mended)
             self._mended.update(head.unsound)
+            if self.settings.drop_repeated_lines:
+                census.retire(self.storage, head.log)
             for kind in _INDEX_KINDS[head.manifest.settings["dedup"]]:
                 dedup_index.merge(self.storage, head.log, kind)
         except (TokenloomError, OSError) as error:
@@ -296,12 +324,15 @@ def _job_template(
         filter=tuple(map(str, cleaning.filters)),
         exclude=(str(cleaning.exclusion),) if cleaning.exclusion else (),
         augment=augmentation.descriptions,
+        language=cleaning.languages,
+        # Every worker must read as this process has listed, whatever is installed there.
+        format=settings.format or (AUTO if reads_documents(None) else BASIC),
     )
     job = Job(
         id="",
         storage=storage,
         settings=plain,
-        recorded=plain.result_values(),
+        recorded=plain.result_values() | {"format": settings.format or AUTO},
         policy=policy,
         cleaning=cleaning,
         augmentation=augmentation,
@@ -313,7 +344,7 @@ def _job_template(
 
 
 def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenizer | None) -> None:
-    stored, wanted = head.manifest.settings, dict(recorded)
+    stored, wanted = _BEFORE_FORMATS | head.manifest.settings, dict(recorded)
     changed = []
     if tokenizer is not None and tokenizer.sha256 == head.manifest.tokenizer_sha256:
         del wanted["tokenizer"]  # it is the same one, by whatever name
@@ -327,4 +358,6 @@ def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenize
 
 
 def _short_name(item: Any) -> str:
+    if feeds.is_feed(item):
+        item = feeds.feed_of(item, validation=True).name
     return os.path.basename(os.path.abspath(item)) if isinstance(item, str) else name_of(item)

@@ -10,6 +10,8 @@ from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.options import Settings, Spelling, option
 
 TRAINED = "train:"
+AUTO, BASIC = "auto", "basic"
+_FORMATS = "text jsonl json csv tsv parquet arrow wiki html warc pdf docx epub xlsx zip tar"
 _SMALLEST_VOCABULARY = 257  # the bytes and end-of-text
 _LARGEST_VOCABULARY = 1 << 22
 
@@ -37,6 +39,13 @@ class ReadSettings(Settings):
     )
     id_field: str | None = option(
         None, "a field to keep in the index as the document's id", metavar="NAME"
+    )
+    format: str | None = option(
+        None,
+        "how to read the files, where text keeps markup as it is, and basic skips documents and "
+        "archives (default: auto)",
+        metavar="NAME",
+        choices=(AUTO, BASIC, *_FORMATS.split()),
     )
 
     def __post_init__(self, spell: Spelling) -> None:
@@ -87,8 +96,18 @@ class CleanSettings(ReadSettings):
         path=True,
         objects=True,
     )
+    language: tuple[str, ...] = option(
+        (), "keep this language, such as de, and remove paragraphs in others", metavar="CODE"
+    )
+    drop_repeated_lines: bool = option(
+        False, "remove lines that recur across documents, such as menus and running heads"
+    )
 
     def __post_init__(self, spell: Spelling) -> None:
+        if self.language is False:  # YAML reads a bare `no`, which is Norwegian, as false
+            object.__setattr__(self, "language", "no")
+        elif isinstance(self.language, list):
+            object.__setattr__(self, "language", ["no" if c is False else c for c in self.language])
         super().__post_init__(spell)
         if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
             raise TokenloomError(

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from tokenloom.trainer.train import TrainResult
 
 PathLike = str | os.PathLike[str]
-Input = PathLike | Callable[[], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -36,21 +35,36 @@ class PrepareResult:
     documents_added: int  # how many of the kept ones this call added
 
 
-def prepare(inputs: Input | Iterable[Input], out: PathLike, **options: Any) -> PrepareResult | None:
+def prepare(
+    inputs: Any = (), out: PathLike | None = None, *, texts: Any = None, **options: Any
+) -> PrepareResult | None:
     """Turn text into a dataset at `out`, as `tokenloom prepare` does.
 
-    `inputs` is a file, a folder, a glob, a generator function, or a list of those. `tokenizer`
-    may be an object from `tokenizers` or `transformers`, and an `augment` a function
-    f(text, rng) -> str | None. The result is None only if a Dataflow job is written and not run,
-    as with `dry_run`.
+    `inputs` is a file, a folder, a glob, a URL, a generator function, a table, or a list of those.
+    A table is a list of dicts, or comes from pandas, Arrow or `datasets`. `texts` is documents as
+    strings. `tokenizer` may be an object from `tokenizers` or `transformers`, and an `augment` a
+    function f(text, rng) -> str | None. The result is None only if a Dataflow job is written and
+    not run, as with `dry_run`.
 
         prepare("notes.jsonl", out="dataset", tokenizer="train:8192", seq_len=256)
+        prepare(texts=["One document.", "Another."], out="dataset")
     """
-    settings = PrepareSettings.from_mapping(options, train=TrainSettings)
-    sources = _inputs(inputs)
-
     from tokenloom.pipeline import prepare as pipeline
+    from tokenloom.pipeline.inputs.tables import Table, is_table
 
+    for name in ("val", "exclude"):
+        if is_table(given := options.get(name)):
+            options[name] = Table(given, f"<{name}>")
+        elif isinstance(given, list | tuple):
+            options[name] = [Table(item, f"<{name}>") if is_table(item) else item for item in given]
+    settings = PrepareSettings.from_mapping(options, "texts", train=TrainSettings)
+    sources = _inputs(inputs)
+    if isinstance(texts, bytes) or not (
+        texts is None or isinstance(texts, Iterable) or is_table(texts)
+    ):
+        raise TokenloomError(f"texts is a list of strings, not a {type(texts).__name__}.")
+    if texts is not None:
+        sources.append(Table([texts] if isinstance(texts, str) else texts, "<texts>"))
     try:
         prepared = pipeline.prepare(sources, _path(out, "out is a path"), settings)
     except Detached as outcome:
@@ -198,7 +212,7 @@ def augment(texts: str | Iterable[str], augmenters: Any, *, seed: int = 0) -> st
     return result[0] if isinstance(texts, str) else result
 
 
-def evaluate(model: Any, inputs: Input | Iterable[Input], **options: Any) -> dict[str, float]:
+def evaluate(model: Any, inputs: Any, **options: Any) -> dict[str, float]:
     """Score a model, and return what `tokenloom eval --json` prints.
 
     `model` is a run, an exported folder, a hub name or a `GPT2`. `inputs` is as for `prepare`, or
@@ -240,8 +254,15 @@ def _strings(texts: Any) -> list[str]:
 
 
 def _inputs(inputs: Any) -> list[Any]:
-    expected = "an input is a path or a generator function (the function itself, not called)"
-    return [item if callable(item) else _path(item, expected) for item in _several(inputs)]
+    from tokenloom.pipeline.inputs.tables import Table, is_table
+
+    expected = (
+        "an input is a path, a table or a generator function (the function itself, not called)"
+    )
+    return [
+        Table(item) if is_table(item) else item if callable(item) else _path(item, expected)
+        for item in ([inputs] if is_table(inputs) else _several(inputs))
+    ]
 
 
 def _several(value: Any) -> list[Any]:

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline import extraction
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.cleaning.exclusion import Exclusion
 from tokenloom.pipeline.cleaning.filters import apply_user_filter, built_in_filters
+from tokenloom.pipeline.cleaning.languages import keep_languages
 from tokenloom.pipeline.cleaning.masking import MASKS
 from tokenloom.pipeline.formats.source import Notes, Part
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.storage.base import Storage
+from tokenloom.pipeline.text.language import checked_codes
 from tokenloom.pipeline.text.normalization import normalize
+from tokenloom.pipeline.text.repeated_lines import Census, without_lines
 from tokenloom.pipeline.usercode.load import UserCode, find_code
 
 
@@ -22,11 +27,12 @@ class Cleaning:
 
     filters: tuple[UserCode, ...]
     exclusion: Exclusion | None
+    languages: tuple[str, ...] = ()  # as the detector spells them
 
     @classmethod
     def from_settings(cls, settings: PrepareSettings, storage: Storage) -> Self:
         exclusion = Exclusion.build(settings, storage) if settings.exclude else None
-        return cls(tuple(map(find_code, settings.filter)), exclusion)
+        return cls(tuple(map(find_code, settings.filter)), exclusion, _languages(settings))
 
     def apply(
         self,
@@ -35,13 +41,19 @@ class Cleaning:
         part: Part,
         notes: Notes,
         tolerant: bool = False,
+        census: Census | None = None,
     ) -> None:
         """Clean a batch of this part in place, and count its repairs in `notes`.
 
         If `tolerant`, a document on which a user's filter raises is rejected, and the job goes on.
+        `census` says which lines recur, for --drop-repeated-lines.
         """
         if self.exclusion and not part.source.validation:
             batch.drop_where(self.exclusion.overlaps(batch.texts), "excluded")
+        if census:
+            _drop_repeated_lines(batch, census, notes)
+        if self.languages:
+            keep_languages(batch, self.languages, notes)
         if form := settings.normalize:
             notes.repairs["normalized"] += _rewrite(batch, partial(normalize, form))
         for kind, mask in MASKS.items():
@@ -51,6 +63,21 @@ class Cleaning:
             batch.drop_where(unwanted(batch), reason)
         for code in self.filters:
             apply_user_filter(code, settings, batch, part, tolerant)
+
+
+def _languages(settings: PrepareSettings) -> tuple[str, ...]:
+    if settings.language and not extraction.is_installed():
+        raise TokenloomError(f"--language needs: {extraction.INSTALL}", option="language")
+    return checked_codes(settings.language) if settings.language else ()
+
+
+def _drop_repeated_lines(batch: DocumentBatch, census: Census, notes: Notes) -> None:
+    for at, places in enumerate(census.boilerplate(batch.texts)):
+        if places:
+            batch.texts[at] = without_lines(batch.texts[at], places)
+            notes.repairs["repeated_lines"] += len(places)
+    if any(blank := [not text or text.isspace() for text in batch.texts]):
+        batch.drop_where(blank, "boilerplate")
 
 
 def _rewrite(batch: DocumentBatch, change: Callable[[str], str]) -> int:

@@ -16,7 +16,7 @@ from tokenloom.base.progress import warn
 from tokenloom.pipeline.dataset import index
 from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.inputs.tasks import Document, documents
-from tokenloom.pipeline.settings import PrepareSettings, ReadSettings
+from tokenloom.pipeline.settings import BASIC, PrepareSettings, ReadSettings
 from tokenloom.pipeline.storage.base import WORK, Storage, StoreError
 from tokenloom.pipeline.text.shingles import Hashes, runs_of
 
@@ -86,7 +86,8 @@ def _read(item: Any, settings: ReadSettings) -> list[Document]:
         raise
     except TokenloomError as error:
         try:
-            return list(read(ReadSettings(document="file")))
+            basic = BASIC if settings.format == BASIC else None
+            return list(read(ReadSettings(document="file", format=basic)))
         except TokenloomError:
             if not isinstance(error, NoSuchField):
                 raise error from None

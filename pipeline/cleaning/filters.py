@@ -64,7 +64,8 @@ def apply_user_filter(
         except (Exception, SystemExit) as error:
             if not tolerant:
                 line += formats.lines_before(part, settings)
-                raise blame(code.name, f"on {part.source.name}, line {line}", error) from error
+                name = batch.source_name(part.source.name)
+                raise blame(code.name, f"on {name}, line {line}", error) from error
             if isinstance(error, _NOT_THE_DOCUMENT):
                 raise blame(code.name, f"on {part.source.name}", error) from error
             cause = f"{code.name} raised {type(error).__name__}: {error}"

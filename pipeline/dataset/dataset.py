@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.dataset import dedup_index, index
+from tokenloom.pipeline.dataset import census, dedup_index, index
 from tokenloom.pipeline.dataset.commits import (
     History,
     digest_of_commit,
@@ -271,6 +271,8 @@ class Dataset:
             verified_ngram_texts(self.storage, NGRAM, checksum)
         verify_files(self.storage, self.manifest, self.commits)
         dedup_index.verify(self.storage, log)
+        for name in census.listed(self.storage):
+            census.read(self.storage, name)
 
     def summary(self) -> dict[str, Any]:
         """Return what `inspect --json` prints."""

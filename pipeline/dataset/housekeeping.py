@@ -6,7 +6,7 @@ import re
 import time
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.dataset import dedup_index
+from tokenloom.pipeline.dataset import census, dedup_index
 from tokenloom.pipeline.dataset.commits import SNAPSHOTS, list_snapshots, load_log
 from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, SPLITS, TOKENIZER, commit_name
 from tokenloom.pipeline.storage.base import WORK, Storage
@@ -41,8 +41,11 @@ def has_commits(storage: Storage) -> bool:
     return storage.exists(commit_name(1)) or bool(commit_numbers(storage))
 
 
-def retire_commits(storage: Storage) -> None:
-    """Delete the log, newest commit first, so that a kill leaves a whole earlier version."""
+def retire_commits(storage: Storage, spare: str = "") -> None:
+    """Delete the log, newest commit first, so that a kill leaves a whole earlier version.
+
+    `spare` is the census of the commit that is to replace it.
+    """
     derived = [
         *(snapshot.name for snapshot in list_snapshots(storage)),
         *dedup_index.listed(storage),
@@ -51,6 +54,7 @@ def retire_commits(storage: Storage) -> None:
     for number in sorted(commit_numbers(storage), reverse=True):
         storage.delete(commit_name(number))
     _delete_frozen(storage)
+    storage.each(storage.delete, [name for name in census.listed(storage) if name != spare])
 
 
 def retire_manifest(storage: Storage) -> None:
@@ -96,7 +100,7 @@ def sweep(storage: Storage) -> None:
     if alive:
         storage.each(storage.delete, [match[0] for match in scratch if int(match[1]) not in alive])
         return
-    for folder in (*_FOLDERS, SNAPSHOTS, dedup_index.FOLDER):
+    for folder in (*_FOLDERS, SNAPSHOTS, dedup_index.FOLDER, census.FOLDER):
         with contextlib.suppress(OSError):  # it is not empty
             os.rmdir(storage.path(folder))
     storage.clear_work()

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import sys
@@ -9,9 +10,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.batch import BATCH_BYTES
-from tokenloom.pipeline.formats.source import CutShort, Source
+from tokenloom.pipeline.formats.source import CutShort, Damaged, Source
 from tokenloom.pipeline.storage.base import SourceChanged
 
 if sys.version_info >= (3, 14):
@@ -76,7 +76,26 @@ def read_blocks(
         except EOFError:
             raise _cut_short(source) from None
         except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise TokenloomError(f"{source.name} is a damaged {kind} file: {error}") from None
+            raise Damaged(f"{source.name} is a damaged {kind} file: {error}") from None
+
+
+def opened(source: Source) -> BinaryIO:
+    """Open the decompressed bytes as a file that cannot seek."""
+    return io.BufferedReader(_Blocks(read_blocks(source)))
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._held = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._held = self._held or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(self._held))
+        buffer[:count], self._held = self._held[:count], self._held[count:]
+        return count
 
 
 def _members(file: BinaryIO, decompressor: Callable[[], Any], size: int) -> Iterator[bytes]:

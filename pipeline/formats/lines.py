@@ -37,7 +37,7 @@ class FileStream:
     @cached_property
     def layout(self) -> Layout:
         source = self.part.source
-        return layout_of(source, UTF8 if source.is_generator else self.settings.encoding)
+        return layout_of(source, UTF8 if source.is_ours else self.settings.encoding)
 
     def byte_ranges(self, size: int) -> list[int]:
         """Return the starts of ranges of `size` bytes, if lines can be read from any byte on."""

@@ -20,7 +20,11 @@ _LFS_POINTER = re.compile(
 )
 
 
-class CutShort(TokenloomError):
+class Damaged(TokenloomError):
+    """A file's bytes are not those that its format calls for."""
+
+
+class CutShort(Damaged):
     """A file ends too early or is damaged, possibly because its writer has not finished."""
 
 
@@ -40,6 +44,7 @@ class Source:
     fault: str | None = None  # why `stream` gave up on it: it is then one reject, and is not read
     stored: ObjectInfo | None = None  # which version of an object was listed
     identity: tuple[int, ...] = ()  # a local file's inode and ctime, which no copy of it keeps
+    is_ours: bool = False  # we wrote it as JSON Lines, so --format and --encoding do not apply
 
     @property
     def stamp_ns(self) -> int:
@@ -65,7 +70,7 @@ class Source:
     def refuse_pointer(self, head: bytes) -> None:
         """Refuse the stub that a clone has in place of a large file, given the first bytes."""
         if _LFS_POINTER.fullmatch(head):
-            raise TokenloomError(
+            raise Damaged(
                 f"{self.name} is a Git LFS pointer, not the data.",
                 advice="Install Git LFS, and run `git lfs pull` in its repository.",
             )
@@ -100,3 +105,12 @@ class Notes:
 
     lines: int = 0
     repairs: Counter[str] = field(default_factory=Counter)
+    # These two are for `init`. The second is for the text's field, in a workbook or an archive.
+    running_heads: int = 0
+    refusal: TokenloomError | None = None
+
+    def absorb(self, member: "Notes") -> None:
+        """Take over what was learned about an archive's member. Its lines are its own."""
+        self.repairs += member.repairs
+        self.running_heads += member.running_heads
+        self.refusal = self.refusal or member.refusal

@@ -1,10 +1,14 @@
 """Plain text and Markdown, in which a document is the file, a passage, a paragraph or a line."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenloom.pipeline.batch import MAX_RECORD_BYTES, DocumentBatch
 from tokenloom.pipeline.formats.lines import FileStream
+from tokenloom.pipeline.formats.source import Notes
+
+# Whole lines, each chunk after the number of its first. None stands for a line that is too long.
+Chunks = Iterable[tuple[int, str | None]]
 
 # These count characters. A passage is long enough to fill a row, and short enough that one novel
 # gives hundreds of them to shuffle and to split.
@@ -18,8 +22,24 @@ _CUTS = (_BLANK_LINES, re.compile(r"\n"), re.compile(r"[.!?]\s+|[。！？।]")
 
 
 def read_text(stream: FileStream) -> Iterator[DocumentBatch]:
-    readers = {"auto": _passages, "file": _file, "paragraph": _paragraphs, "line": _lines}
-    return readers[stream.settings.document](stream)
+    if (document := stream.settings.document) == "auto":
+        return _passages(stream.text_blocks(), stream.notes)
+    if document == "file":
+        return _file(stream.text_blocks())
+    chunks = (
+        (number, None if chunk is None else stream.decode_text(chunk))
+        for number, chunk in stream.line_chunks()
+    )
+    return _paragraphs(chunks) if document == "paragraph" else _lines(chunks)
+
+
+def cut(text: str, document: str, whole: int = SMALL_FILE) -> Iterator[DocumentBatch]:
+    """Cut extracted text as a file of it would be. "auto" leaves up to `whole` characters uncut."""
+    if document == "file" or (document == "auto" and len(text) <= whole):
+        return _file([text])
+    if document == "auto":
+        return _passages(iter([text]), Notes())
+    return _paragraphs([(1, text)]) if document == "paragraph" else _lines([(1, text)])
 
 
 def split_text(stream: FileStream, size: int) -> list[int]:
@@ -27,9 +47,9 @@ def split_text(stream: FileStream, size: int) -> list[int]:
     return stream.byte_ranges(size) if stream.settings.document == "line" else []
 
 
-def _file(stream: FileStream) -> Iterator[DocumentBatch]:
+def _file(blocks: Iterable[str]) -> Iterator[DocumentBatch]:
     batch, pieces, size = DocumentBatch(), [], 0
-    for piece in stream.text_blocks():
+    for piece in blocks:
         pieces.append(piece)
         if (size := size + len(piece.encode())) > MAX_RECORD_BYTES:
             batch.drop_too_large(1)
@@ -39,13 +59,12 @@ def _file(stream: FileStream) -> Iterator[DocumentBatch]:
     yield batch
 
 
-def _passages(stream: FileStream) -> Iterator[DocumentBatch]:
+def _passages(blocks: Iterator[str], notes: Notes) -> Iterator[DocumentBatch]:
     """Yield a small file whole, and a large one as passages that, joined, are the file.
 
     Where the blocks end does not affect the cuts.
     """
     text, line, large = "", 1, False
-    blocks = stream.text_blocks()
     while True:
         block = next(blocks, None)
         text += block or ""
@@ -60,7 +79,7 @@ def _passages(stream: FileStream) -> Iterator[DocumentBatch]:
         if block is None:
             if text or not large:
                 batch.add(text, line)
-            stream.notes.lines = line + text.count("\n") - (not text or text.endswith("\n"))
+            notes.lines = line + text.count("\n") - (not text or text.endswith("\n"))
             yield batch
             return
         yield batch
@@ -79,7 +98,7 @@ def _end_of_passage(text: str, start: int) -> int:
     return latest
 
 
-def _paragraphs(stream: FileStream) -> Iterator[DocumentBatch]:
+def _paragraphs(chunks: Chunks) -> Iterator[DocumentBatch]:
     held: list[str] = []
     first_line = size = 0
 
@@ -92,12 +111,12 @@ def _paragraphs(stream: FileStream) -> Iterator[DocumentBatch]:
         held.clear()
         size = 0
 
-    for number, chunk in stream.line_chunks():
+    for number, chunk in chunks:
         batch = DocumentBatch()
         if chunk is None:
             first_line, size = first_line if size else number, MAX_RECORD_BYTES + 1
             continue
-        for line, text in enumerate(_split(stream, chunk), number):
+        for line, text in enumerate(_split(chunk), number):
             if not text or text.isspace():
                 close(batch)
                 continue
@@ -109,18 +128,18 @@ def _paragraphs(stream: FileStream) -> Iterator[DocumentBatch]:
     yield batch
 
 
-def _lines(stream: FileStream) -> Iterator[DocumentBatch]:
-    for number, chunk in stream.line_chunks():
+def _lines(chunks: Chunks) -> Iterator[DocumentBatch]:
+    for number, chunk in chunks:
         batch = DocumentBatch()
         if chunk is None:
             batch.drop_too_large(number)
         else:
-            for line, text in enumerate(_split(stream, chunk), number):
+            for line, text in enumerate(_split(chunk), number):
                 if text and not text.isspace():
                     batch.add(text, line)
         yield batch
 
 
-def _split(stream: FileStream, chunk: bytes) -> list[str]:
+def _split(chunk: str) -> list[str]:
     """Split at LF alone. `splitlines` would also cut at U+2028 and at form feeds."""
-    return stream.decode_text(chunk).removesuffix("\n").split("\n")
+    return chunk.removesuffix("\n").split("\n")

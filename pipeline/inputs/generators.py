@@ -1,17 +1,14 @@
 """Running a user's generator once, into a JSON Lines file that workers can read."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
-
-import orjson
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.formats.source import Source
 from tokenloom.pipeline.inputs.listing import Generator, file_source
+from tokenloom.pipeline.inputs.tables import json_line
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.usercode.load import blame, blamed, find_code
 
@@ -25,9 +22,8 @@ def stage(generator: Generator, path: str, limit: int | None = None) -> Source:
     if not (storage := open_storage(folder)).exists(name):
         storage.write_pieces(name, islice(json_lines(generator), limit))
     source = generator.source
-    return dataclasses.replace(
-        file_source(path), name=source.name, validation=source.validation, digest=source.digest
-    )
+    kept = {"name": source.name, "validation": source.validation, "digest": source.digest}
+    return dataclasses.replace(file_source(path), is_ours=True, **kept)  # type: ignore[arg-type]
 
 
 def json_lines(generator: Generator) -> Iterator[bytes]:
@@ -47,22 +43,7 @@ def json_lines(generator: Generator) -> Iterator[bytes]:
     number = 0
     try:
         for item in items:
-            yield _line(item)
+            yield json_line(item)
             number += 1
     except (Exception, SystemExit) as error:
         raise blame(name, f"at document {number + 1:,}", error) from error
-
-
-def _line(item: Any) -> bytes:
-    if not isinstance(item, str | Mapping | None):
-        raise TypeError(f"a document must be a string or a dict, not a {type(item).__name__}")
-    item = dict(item) if isinstance(item, Mapping) else item
-    try:
-        return orjson.dumps(item, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
-    except TypeError:  # a lone surrogate, or a field that is no JSON
-        return f"{json.dumps(item, skipkeys=True, default=_any_value)}\n".encode()
-
-
-def _any_value(value: Any) -> Any:
-    """Stand in for a value that is no JSON. Bytes get no string, which would pass for text."""
-    return [] if isinstance(value, bytes) else str(value)

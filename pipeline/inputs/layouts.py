@@ -38,6 +38,10 @@ class _Named(NamedTuple):
     is_shard: bool
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
 def is_data(name: str, is_beside: Callable[[str], bool]) -> bool:
     """Return whether a file with no format's suffix is the output of WikiExtractor or Spark."""
     stem, suffix = os.path.splitext(name)

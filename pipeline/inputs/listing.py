@@ -8,7 +8,8 @@ import dataclasses
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,12 +17,16 @@ from stat import S_ISREG
 from typing import Any, NamedTuple, Self
 
 from tokenloom.base.errors import TokenloomError, did_you_mean, listed
+from tokenloom.base.progress import warn
+from tokenloom.pipeline import extraction
 from tokenloom.pipeline.dataset import is_dataset
 from tokenloom.pipeline.dataset.schema import MANIFEST
-from tokenloom.pipeline.formats import SUFFIXES, format_by_name
+from tokenloom.pipeline.formats import SUFFIXES, chosen_format, format_by_name, reads_documents
 from tokenloom.pipeline.formats.source import Source
-from tokenloom.pipeline.inputs import layouts
+from tokenloom.pipeline.inputs import feeds, layouts
+from tokenloom.pipeline.inputs.feeds import Feed
 from tokenloom.pipeline.inputs.layouts import Purpose
+from tokenloom.pipeline.settings import BASIC
 from tokenloom.pipeline.storage.base import WORK, SourceChanged, scheme
 from tokenloom.pipeline.storage.bucket import ObjectInfo
 from tokenloom.pipeline.storage.lease import LEASE_FILE
@@ -39,6 +44,10 @@ _OUTPUTS = {
     ("config.json", "model.safetensors"): "model",
 }
 _HEAD_BYTES = 4096
+_NAMED_OF_A_KIND = 5
+# Why a file is skipped although it may hold text.
+UNREAD = ("unknown format", "needs the extra documents", "not read with --format basic")
+_UNKNOWN, _NEEDS_EXTRA, _NOT_BASIC = UNREAD
 
 
 class NothingYet(TokenloomError):
@@ -58,20 +67,32 @@ class Listing:
 
     files: list[Source] = field(default_factory=list)
     generators: list[Generator] = field(default_factory=list)
+    feeds: list[Feed] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # the reason for each path
 
     def describe_skipped(self, shown: int = 10) -> str:
-        names = [f"{path} ({reason})" for path, reason in list(self.skipped.items())[:shown]]
-        more = len(self.skipped) - shown
-        return listed(names + [f"{more:,} more"] * (more > 0))
+        """List what was skipped. Many unread files of one suffix, as a site has, are one entry."""
+        kinds = {path: (os.path.splitext(path)[1], why) for path, why in self.skipped.items()}
+        counts, names = Counter(kinds.values()), dict[str, int]()
+        for path, (suffix, why) in kinds.items():
+            count = counts[suffix, why] if suffix and why in UNREAD else 1
+            is_group = count > _NAMED_OF_A_KIND
+            name = f"{count:,} {suffix} files ({why})" if is_group else f"{path} ({why})"
+            names[name] = count if is_group else 1
+        more = sum(list(names.values())[shown:])
+        return listed([*list(names)[:shown], *[f"{more:,} more"] * (more > 0)])
 
 
 def list_inputs(
-    inputs: Sequence[Any], val: Sequence[Any] = (), out: str = "", purpose: Purpose = "training"
+    inputs: Sequence[Any],
+    val: Sequence[Any] = (),
+    out: str = "",
+    purpose: Purpose = "training",
+    format: str | None = None,
 ) -> Listing:
     """List each file and generator that the inputs name, once, and leave out the folder `out`.
 
-    Validation inputs come first, so that they win over their duplicates.
+    Validation inputs come first, so that they win over their duplicates. `format` is --format.
     """
     if not inputs:
         raise TokenloomError(
@@ -80,6 +101,12 @@ def list_inputs(
     listing, seen = Listing(), set[str]()
     for validation, item in [*((True, item) for item in val), *((False, item) for item in inputs)]:
         item = os.fspath(item) if isinstance(item, os.PathLike) else item
+        if feeds.is_feed(item):
+            feed = feeds.feed_of(item, validation)
+            if same := sum(known.name.partition("#")[0] == feed.name for known in listing.feeds):
+                feed = feed._replace(name=f"{feed.name}#{same}")
+            listing.feeds.append(feed)
+            continue
         if not isinstance(item, str) or _is_code(item):
             source = dataclasses.replace(_generator_source(item), validation=validation)
             if any(known.source.name == source.name for known in listing.generators):
@@ -90,13 +117,13 @@ def list_inputs(
             continue
         found = Listing()
         tree = ListedBucket.around(item) if scheme(item) else Disk()
-        paths = list(
-            Search(tree, out, found.skipped, "scoring" if validation else purpose).expand(item)
-        )
+        search = Search(tree, out, found.skipped, "scoring" if validation else purpose, format)
+        paths = list(search.expand(item))
+        warn_of_documents([*paths, *found.skipped], format)
         if not paths:
             raise NothingYet(
-                f"{item} holds no file to read. Those end in {listed(SUFFIXES, 'or')}, and may be "
-                "compressed; a glob such as '*.py' names others.",
+                f"{item} holds no file to read. Those end in {listed(suffixes(format), 'or')}, and "
+                "may be compressed; a glob such as '*.py' names others.",
                 advice=f"Skipped {found.describe_skipped()}." if found.skipped else "",
             )
         listing.skipped |= found.skipped
@@ -107,6 +134,27 @@ def list_inputs(
     for source in listing.files:  # a file may be skipped in its folder, but named as well
         listing.skipped.pop(source.name, None)
     return listing
+
+
+def suffixes(format: str | None) -> list[str]:
+    """Return the suffixes by which a folder's files are picked."""
+    return [suffix for suffix in SUFFIXES if _is_picked(f"a{suffix}", format)]
+
+
+def _is_picked(path: str, format: str | None) -> bool:
+    return bool(format_by_name(path) and chosen_format(path, format))
+
+
+def warn_of_documents(paths: Iterable[str], format: str | None) -> None:
+    """Warn of documents that are skipped, or read as text, only because the extra is missing."""
+    if format != BASIC and not reads_documents(format):
+        passed = [p for p in paths if format_by_name(p) and not chosen_format(p, format)]
+        if passed:
+            more = f" and {len(passed) - 1:,} more" * (len(passed) > 1)
+            warn(
+                f"the text of {passed[0]}{more} is not extracted: in a folder such a file is "
+                f"skipped, and otherwise it is read as it is. Run: {extraction.INSTALL}"
+            )
 
 
 def file_source(path: str) -> Source:
@@ -171,7 +219,7 @@ class Disk:
         if not S_ISREG(status.st_mode):
             raise TokenloomError(
                 f"{path} is a pipe or a device, which cannot be read twice.",
-                advice="Save it to a file first.",
+                advice="Pipe it into the input -, or save it to a file first.",
             )
         path = os.path.abspath(path)
         size, modified, *identity = stamp_of(status)
@@ -276,8 +324,9 @@ class Search:
         out: str,
         skipped: dict[str, str],
         purpose: Purpose = "training",
+        format: str | None = None,
     ) -> None:
-        self._tree, self._skipped, self._purpose = tree, skipped, purpose
+        self._tree, self._skipped, self._purpose, self._format = tree, skipped, purpose, format
         self._out = out.rstrip("/") if scheme(out) or not out else os.path.realpath(out)
 
     def expand(self, item: str) -> Iterator[str]:
@@ -344,7 +393,7 @@ class Search:
 
     def _entry(self, path: str, above: set[str]) -> Iterator[str]:
         tree, name = self._tree, os.path.basename(path)
-        if name.startswith((".", "~$")) or name == "__MACOSX":
+        if layouts.is_hidden(name):
             self._skip(path, "hidden")
         elif name == "_temporary":
             self._skip(path, "Spark's unfinished work")
@@ -365,10 +414,12 @@ class Search:
             return self._tree.exists(path.removesuffix(name) + other)
 
         name = os.path.basename(path)
-        if format_by_name(path) or layouts.is_data(name, is_beside):
+        if _is_picked(path, self._format) or layouts.is_data(name, is_beside):
             yield path
+        elif format_by_name(path):
+            self._skip(path, _NOT_BASIC if self._format == BASIC else _NEEDS_EXTRA)
         else:
-            self._skip(path, "unknown format")
+            self._skip(path, _UNKNOWN)
 
     def _skip(self, path: str, reason: str) -> None:
         self._skipped[self._tree.printable(path)] = reason

@@ -17,11 +17,13 @@ from multiprocessing import resource_tracker
 from typing import Any, NamedTuple, Self
 
 from tokenloom.base.progress import Progress
-from tokenloom.pipeline.graph import StageFunction
+from tokenloom.pipeline.formats import cost_of
+from tokenloom.pipeline.graph import StageFunction, stages
 from tokenloom.pipeline.inputs.tasks import Task
 from tokenloom.pipeline.job import Job, WorkerDied, shared_tokenizer
 from tokenloom.pipeline.stages.accounting import TALLIES
 from tokenloom.pipeline.stages.read import read
+from tokenloom.pipeline.stages.survey import survey
 from tokenloom.pipeline.stages.write import write
 
 _SMALL_JOB = 4 << 20  # one process handles this many bytes before others would have started
@@ -43,6 +45,7 @@ class _StageProgress(NamedTuple):
 
 
 _PROGRESS: dict[StageFunction, _StageProgress] = {
+    survey: _StageProgress("Counting lines", "bytes", lambda task: task.size),
     read: _StageProgress("Reading", "bytes", lambda task: task.size),
     write: _StageProgress("Packing", "buckets", lambda group: int(group[0] != TALLIES)),
 }
@@ -104,7 +107,7 @@ class LocalRunner:
         bar = self._bars.get(stage, _StageProgress())
         sizes, since = list(map(bar.size_of, elements)), None
         results: Iterable[tuple[Iterable[Any], int]]
-        if self._uses_pool and stage is read:
+        if self._uses_pool and stage is stages(self._job)[0].function:
             results = _as_done([self._reading[task.number] for task in elements], sizes)
             since = self._began
         elif self._uses_pool and len(elements) > 1:
@@ -122,7 +125,10 @@ class LocalRunner:
 def _is_worth_a_pool(job: Job, tasks: Sequence[Task]) -> bool:
     if job.settings.workers is not None:
         return job.settings.workers > 1
-    return sum(task.size for task in tasks) * (1 + (job.settings.copies or 0)) >= _SMALL_JOB
+    size = sum(task.size for task in tasks) * (1 + (job.settings.copies or 0))
+    # Extracting text takes so long that two tasks of it are worth two processes.
+    extracts = any(cost_of(task.parts[0].source, job.settings) > 1 for task in tasks)
+    return size >= _SMALL_JOB or (len(tasks) > 1 and extracts)
 
 
 def _as_done(futures: list[Future[Any]], sizes: list[int]) -> Iterable[tuple[Any, int]]:
@@ -137,10 +143,11 @@ class _Pool:
         self._executor: Any = None
 
     def start_reading(self, job: Job, tasks: Sequence[Task]) -> dict[int, Future[Any]]:
-        """Submit every task to the Read stage, and return the results to come by task number."""
+        """Submit every task to the first stage, and return the results to come by task number."""
+        first = stages(job)[0].function
         if self._executor is not None:
             try:
-                return {task.number: self.submit(read, job, task) for task in tasks}
+                return {task.number: self.submit(first, job, task) for task in tasks}
             except BrokenProcessPool:  # a process died between two jobs
                 self.stop()
 
@@ -154,7 +161,7 @@ class _Pool:
         )
         with _ctrl_c_blocked():
             self._executor.submit(int)  # the first task starts the processes
-        reading = {task.number: self.submit(read, job, task) for task in tasks}
+        reading = {task.number: self.submit(first, job, task) for task in tasks}
         for _ in range(count):
             self._executor.submit(_load_tokenizer, job)
         return reading

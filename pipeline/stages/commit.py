@@ -8,13 +8,14 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import size, warn
-from tokenloom.pipeline.dataset import Commit, index
+from tokenloom.pipeline.dataset import Commit, census, index
 from tokenloom.pipeline.dataset.housekeeping import retire_commits
 from tokenloom.pipeline.dataset.schema import MANIFEST, commit_name
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.stages import tokenizer_check
 from tokenloom.pipeline.stages.accounting import Tally
 from tokenloom.pipeline.stages.plan import SMALLEST_CORPUS
+from tokenloom.pipeline.stages.survey import CENSUS
 
 
 class Conflict(Exception):
@@ -45,7 +46,10 @@ def commit(job: Job, tallies: Iterable[Tally]) -> list[int]:
     for manifest, scratch in tally.frozen:
         learned = {name: job.storage.read(source) for name, source in scratch.items()}
         files = {MANIFEST: _json(manifest.to_json()), **learned, **files}
-    make_way = partial(retire_commits, job.storage) if job.settings.overwrite else None
+    lines = census.name_of(job.number, xxh3_64_hexdigest(files[commit_name(job.number)]))
+    if job.settings.drop_repeated_lines:
+        job.storage.write(lines, job.storage.read(job.scratch(CENSUS)))
+    make_way = partial(retire_commits, job.storage, lines) if job.settings.overwrite else None
     if not job.storage.create(files, first=make_way):
         raise Conflict
     return [job.number]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 from typing import Literal
 
 import numpy as np
@@ -16,7 +16,8 @@ from tokenloom.pipeline.augment import sampling
 from tokenloom.pipeline.dataset import Manifest
 from tokenloom.pipeline.dataset.index import Keys
 from tokenloom.pipeline.dataset.schema import FORMAT, MANIFEST_FORMAT, NGRAM, TOKENIZER, Position
-from tokenloom.pipeline.inputs.tasks import UNREADABLE
+from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
+from tokenloom.pipeline.inputs.tasks import UNREADABLE, described
 from tokenloom.pipeline.job import Faulty, Job, share_tokenizer, shared_tokenizer
 from tokenloom.pipeline.stages.accounting import Tally
 from tokenloom.pipeline.stages.read import FAULTS, SHOWN_FAULTS, TaskRead
@@ -210,11 +211,7 @@ def _manifest(
 
 def _judge(job: Job, tasks: list[TaskRead], tally: Tally) -> list[str]:
     """Refuse input that is too faulty or holds nothing, and return what the user should check."""
-    faults = [fault for task in tasks for fault in task.faults][:SHOWN_FAULTS]
-    examples = "\n".join(  # The cause for a file that cannot be read at all names the file.
-        cause if reason == UNREADABLE else f"{name}, line {line}: {cause}"
-        for name, line, reason, cause in faults
-    )
+    examples = _examples(tasks, FAULTS)
     bad = sum(tally.dropped[reason] for reason in FAULTS)
     share = f"{bad:,} of {tally.read:,} records ({bad / max(tally.read, 1):.1%})"
     is_too_faulty = bad / max(tally.read, 1) > job.settings.max_reject_fraction
@@ -228,23 +225,34 @@ def _judge(job: Job, tasks: list[TaskRead], tally: Tally) -> list[str]:
     is_empty = job.manifest is None and not any(task.documents for task in tasks)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in tally.dropped.items())
     if is_empty:
-        job.policy.on_no_documents(reasons, examples)
+        job.policy.on_no_documents(reasons, examples or _examples(tasks, LOSSES))
     warnings = []
     if is_too_faulty or tally.dropped[UNREADABLE] or (bad and not job.policy.is_increment):
         warnings.append(
             f"skipped {share} that cannot be read; rejects/ lists all. The first:\n{examples}"
+        )
+    if lost := sum(tally.dropped[reason] for reason in LOSSES):
+        warnings.append(
+            f"{lost:,} document{'s' * (lost != 1)} gave no text; rejects/ lists all. The first:\n"
+            + _examples(tasks, LOSSES)
         )
     if is_empty:
         names = list(dict.fromkeys(part.name for task in tasks for part in task.parts))
         what = names[0] if len(names) == 1 else f"the input ({len(names):,} files)"
         raise TokenloomError(
             f"{what} has no documents to keep: "
-            + (f"every record was dropped ({reasons})." if reasons else "it is empty.")
+            + (f"every record was dropped ({reasons})." if reasons else "it is empty."),
+            advice=_examples(tasks, (*LOSSES, NO_TEXT)),
         )
     for repair, message in _DOUBTFUL_REPAIRS.items():
         if name := next((t.repaired[repair] for t in tasks if repair in t.repaired), None):
             warnings.append(f"{name} {message}.")
     return warnings
+
+
+def _examples(tasks: list[TaskRead], reasons: Sequence[str]) -> str:
+    faults = [fault for task in tasks for fault in task.faults if fault[2] in reasons]
+    return "\n".join(starmap(described, faults[:SHOWN_FAULTS]))
 
 
 def _training_bytes(job: Job, spills: Sequence[Spill], threshold: int, enough: int) -> int:

@@ -10,23 +10,24 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.batch import MALFORMED, TOO_LARGE, DocumentBatch
 from tokenloom.pipeline.dataset.index import Keys, numbers_of
+from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs.changes import content_of
-from tokenloom.pipeline.inputs.tasks import UNREADABLE, Task, read_batches
+from tokenloom.pipeline.inputs.tasks import UNREADABLE, Task
 from tokenloom.pipeline.job import Fault, Job
 from tokenloom.pipeline.stages.accounting import DUPLICATE, REJECTS, Reject, Tally
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.spill import DOCUMENT_WEIGHT, Spill, first_of_equals, write_spill
-from tokenloom.pipeline.storage.base import StoreOutage
-from tokenloom.pipeline.storage.objects import prefetch
+from tokenloom.pipeline.stages.survey import parts_of, shared_census
+from tokenloom.pipeline.text.repeated_lines import Census
 from tokenloom.pipeline.text.shingles import BANDS, band_keys
 
 SPILL_WEIGHT = 24 << 20  # A task spills whenever it holds about this many bytes.
 SHOWN_FAULTS = 3
 FAULTS = (MALFORMED, TOO_LARGE, UNREADABLE)  # The drops that count as records that cannot be read.
+_UNEXTRACTED = (*LOSSES, NO_TEXT)
 
 
 class PartRead(NamedTuple):
@@ -91,17 +92,18 @@ class _Failed(Exception):
 
 
 def _read(job: Job, task: Task) -> TaskRead:
-    result, buffer = TaskRead(task.number), _SpillBuffer()
-    _prefetch(task)
-    for part in task.parts:
-        source, notes = part.source, Notes()
+    result, buffer, census = TaskRead(task.number), _SpillBuffer(), shared_census(job)
+    for part, notes, batches in parts_of(job, task):
+        source = part.source
         # Where a part of a split file begins is known only when all before it have been counted.
         offset = part.lines_before if len(task.parts) > 1 else 0
-        for batch in _cleaned(job, part, notes, result):
+        for batch in _cleaned(job, part, notes, batches, census, result):
+            name = batch.source_name(source.name)
             for line, reason, detail in batch.drops:
-                if reason in FAULTS and len(result.faults) < SHOWN_FAULTS:
+                is_shown = reason in FAULTS or reason in _UNEXTRACTED
+                if is_shown and sum(f[2] == reason for f in result.faults) < SHOWN_FAULTS:
                     cause = detail.partition("\n")[0]  # Further lines may hold a whole message.
-                    result.faults.append((source.name, offset + line, reason, cause))
+                    result.faults.append((name, offset + line, reason, cause))
             if job.settings.dedup == "near":
                 buffer.band_keys.append(band_keys(batch.texts))
             buffer.add(source, offset, batch)
@@ -116,22 +118,21 @@ def _read(job: Job, task: Task) -> TaskRead:
     return result
 
 
-def _prefetch(task: Task) -> None:
-    sources = (part.source for part in task.parts)
-    try:
-        prefetch((source.path, source.stored) for source in sources if not source.fault)
-    except StoreOutage:  # Every further object would fail too, each after minutes of retries.
-        raise
-    except TokenloomError:  # Reading will find out which object is at fault.
-        pass
-
-
-def _cleaned(job: Job, part: Part, notes: Notes, result: TaskRead) -> Iterator[DocumentBatch]:
+def _cleaned(
+    job: Job,
+    part: Part,
+    notes: Notes,
+    batches: Iterator[DocumentBatch],
+    census: Census | None,
+    result: TaskRead,
+) -> Iterator[DocumentBatch]:
     """Yield the part's cleaned batches. If the file fails, the policy may let the task go on."""
     try:
-        for batch in read_batches(part, job.settings, notes):
+        for batch in batches:
             result.tally.read += len(batch.texts) + len(batch.drops)
-            job.cleaning.apply(job.settings, batch, part, notes, job.policy.tolerates_bad_records)
+            job.cleaning.apply(
+                job.settings, batch, part, notes, job.policy.tolerates_bad_records, census
+            )
             yield batch
         digest = None if part.stop else content_of(part.source)
         source = part.source
@@ -146,7 +147,8 @@ class _SpillBuffer:
     """The documents and rejects of a task that have not been spilled yet."""
 
     documents: DocumentBatch = field(default_factory=DocumentBatch)  # The texts are UTF-8 bytes.
-    sources: dict[Source, int] = field(default_factory=dict)  # Numbered in the order of reading.
+    # Each name, with whether it is for validation. They are numbered in the order of reading.
+    sources: dict[tuple[str, bool], int] = field(default_factory=dict)
     source_numbers: list[int] = field(default_factory=list)  # One for each document.
     band_keys: list[Keys] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
@@ -163,8 +165,10 @@ class _SpillBuffer:
         texts = list(map(str.encode, batch.texts))
         self.text_bytes += sum(map(len, texts))
         self.documents.extend(DocumentBatch(texts, batch.columns))
-        self.source_numbers += [self.sources.setdefault(source, len(self.sources))] * len(texts)
-        self.rejects += [(source.name, *drop, "", 0) for drop in batch.drops]
+        name = batch.source_name(source.name)
+        number = self.sources.setdefault((name, source.validation), len(self.sources))
+        self.source_numbers += [number] * len(texts)
+        self.rejects += [(name, *drop, "", 0) for drop in batch.drops]
 
     def spill(self, job: Job, result: TaskRead) -> None:
         """Write out all that is held, and record the files in `result`."""
@@ -188,7 +192,7 @@ class _SpillBuffer:
         """Return the documents sorted by hash, with their own columns and those of the shuffle."""
         texts = self.documents.texts
         hashes = pa.chunked_array([list(map(xxh3_128_digest, texts))], pa.binary(16))
-        numbers, names = numbers_of(hashes), [source.name for source in self.sources]
+        numbers, names = numbers_of(hashes), [name for name, _ in self.sources]
         order = np.lexsort(numbers.T[::-1])
         if job.settings.dedup != "off":
             # Repeats go before the shuffle too, or all copies of a text would crowd one bucket.
@@ -209,7 +213,7 @@ class _SpillBuffer:
                 "hash": hashes.take(order),
                 "order": documents_before + order,  # The place in the order of reading.
                 "source": pa.DictionaryArray.from_arrays(sources, names),
-                "validation": np.array([source.validation for source in self.sources])[sources],
+                "validation": np.array([held_out for _, held_out in self.sources])[sources],
                 **dict(zip(own.column_names, own.columns, strict=True)),
                 "text": _binary([texts[at] for at in order.tolist()]),
             }

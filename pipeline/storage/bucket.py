@@ -1,4 +1,4 @@
-"""What reading from Google Cloud Storage and from S3 have in common.
+"""What reading from Google Cloud Storage, S3 and the Hugging Face hub have in common.
 
 gcsfs and s3fs send the requests, follow a listing's pages and repeat a failed request a few times.
 This module adds what they lack: errors that tell an outage from a refusal, patience for a longer
@@ -32,7 +32,7 @@ PARALLEL_REQUESTS = 32
 CRC32C, ETAG = "crc32c:", "etag:"
 
 _QUEUED = 4096  # a waiting call takes 2 kB, and a terabyte leaves 350,000 files to delete
-_URL = re.compile(r"\w+://([a-z0-9][-_.a-z0-9]*[a-z0-9])(?:/(.*))?", re.DOTALL)
+_URL = re.compile(r"\w+://([a-z0-9][-_.a-z0-9]*[a-z0-9]|(?<=^hf://)[-\w.]+)(?:/(.*))?", re.DOTALL)
 
 _connecting = threading.Lock()
 

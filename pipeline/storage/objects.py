@@ -24,11 +24,12 @@ from tokenloom.pipeline.storage.bucket import (
     split_url,
 )
 from tokenloom.pipeline.storage.gcs import GcsStorage
+from tokenloom.pipeline.storage.hub import HubBucket
 from tokenloom.pipeline.storage.s3 import S3Bucket
 
 SMALL = 16 << 20  # an object up to this size takes one request
 
-_BUCKETS: dict[str | None, type[Bucket]] = {"gs": GcsStorage, "s3": S3Bucket}
+_BUCKETS: dict[str | None, type[Bucket]] = {"gs": GcsStorage, "s3": S3Bucket, "hf": HubBucket}
 _HEAD = 128 << 10  # how much of a large object is cached
 _LEAST_REQUEST = 64 << 10
 _MOST_AHEAD = 8 << 20
@@ -46,7 +47,7 @@ def locate(url: str) -> tuple[Bucket, str]:
     kind = scheme(url)
     if kind not in _BUCKETS:
         raise TokenloomError(
-            f"{url} is a URL, but neither gs:// nor s3://.", advice="Download it first."
+            f"{url} is a URL, but not gs://, s3://, hf:// or https://.", advice="Download it first."
         )
     bucket, key = split_url(url)
     return _BUCKETS[kind](f"{kind}://{bucket}"), key

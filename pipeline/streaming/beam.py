@@ -20,8 +20,9 @@ from tokenloom.base.progress import say, warn
 from tokenloom.pipeline import graph
 from tokenloom.pipeline.dataset import housekeeping
 from tokenloom.pipeline.formats.source import Source
+from tokenloom.pipeline.inputs.feeds import is_feed
 from tokenloom.pipeline.inputs.listing import NothingYet, list_inputs
-from tokenloom.pipeline.prepare import Writer, check, open_writer
+from tokenloom.pipeline.prepare import Writer, as_dataset_reads, check, open_writer
 from tokenloom.pipeline.runners.beam import (
     beam,
     last_line,
@@ -60,6 +61,7 @@ _state = beam.transforms.userstate
 def submit(source: str, out: str, settings: StreamSettings) -> None:
     """Send the job. On Dataflow this raises `Detached`, and elsewhere it waits for its end."""
     _check(source, out, settings)
+    settings = as_dataset_reads(out, settings)
     try:
         with open_writer(out, settings, graph.run_inline, StreamPolicy()) as writer:
             housekeeping.sweep(writer.storage)
@@ -114,7 +116,7 @@ def _check(source: str, out: str, settings: StreamSettings) -> None:
     else:
         watched = [source]
     for item in (*watched, *settings.val):
-        if not scheme(item):
+        if not scheme(item) or is_feed(item):
             raise TokenloomError(
                 f"a stream on a cluster cannot read {item}.",
                 advice="Its files must be on gs:// or s3://, and a subscription is written "
@@ -334,7 +336,9 @@ class CommitFiles(Committer):
 
     def waiting(self, writer: Writer) -> list[Source]:
         try:
-            files = list_inputs([self._source], out=writer.storage.root).files
+            files = list_inputs(
+                [self._source], out=writer.storage.root, format=writer.settings.format
+            ).files
         except NothingYet:
             files = []
         files = [source for source in files if not is_temporary(source.path)]

@@ -244,11 +244,11 @@ def validation_files(settings: PrepareSettings, out: str) -> list[Source]:
     """List --val. A stream does so once, and commits these files with its first flush."""
     if not settings.val:
         return []
-    listing = list_inputs(settings.val, settings.val, out, "scoring")
-    if listing.generators:
+    listing = list_inputs(settings.val, settings.val, out, "scoring", settings.format)
+    if listing.generators or listing.feeds:
         raise TokenloomError(
             "the --val of a stream must be files.",
-            advice="Save the generator's text first.",
+            advice="Save its text to a file first.",
             option="val",
         )
     return listing.files

@@ -18,8 +18,9 @@ from tokenloom.pipeline import runners
 from tokenloom.pipeline.dataset import Dataset, housekeeping
 from tokenloom.pipeline.dataset.schema import commit_name
 from tokenloom.pipeline.formats.source import Source
+from tokenloom.pipeline.inputs.feeds import feed_of, is_feed
 from tokenloom.pipeline.inputs.listing import file_source
-from tokenloom.pipeline.prepare import Writer, check, open_writer
+from tokenloom.pipeline.prepare import Writer, as_dataset_reads, check, open_writer
 from tokenloom.pipeline.storage.base import scheme
 from tokenloom.pipeline.streaming.flush import Flushed, NotYet, StreamPolicy, describe
 from tokenloom.pipeline.streaming.monitor import Monitor, Status, Totals
@@ -63,6 +64,7 @@ class StreamSource(Protocol):
 def stream(name: str, out: str, settings: StreamSettings, stopping: Callable[[], bool]) -> Totals:
     """Commit the text of the source that `name` names, until `stopping` says so."""
     _check(name, out, settings)
+    settings = as_dataset_reads(out, settings)
     status = Status()
     with contextlib.ExitStack() as stack:
         monitor = None
@@ -198,6 +200,11 @@ def _check(source: str, out: str, settings: StreamSettings) -> None:
         raise TokenloomError(
             f"{source} is a generator, which cannot be watched.",
             advice="Read it with tokenloom prepare, or have it append to a .jsonl file.",
+        )
+    if is_feed(source):
+        raise TokenloomError(
+            f"{feed_of(source, False).name} cannot be watched.",
+            advice="Read it with tokenloom prepare, or save it into a folder and watch that.",
         )
     check([source], out, settings)
 

@@ -13,7 +13,10 @@ S = TypeVar("S", bound=Settings)
 Flags = Callable[[], Mapping[str, list[str]]]
 
 MODEL_HELP = "a run, an exported folder, or a hub name such as gpt2"
-INPUT_HELP = "a file, a folder, a glob, a gs:// or s3:// URL, or a generator as FILE.py:NAME"
+INPUT_HELP = (
+    "a file, a folder, a glob, a gs://, s3://, hf:// or https:// URL, - for standard input, or a "
+    "generator as FILE.py:NAME"
+)
 PREPARE_TITLES = {
     "document": "reading",
     "normalize": "cleaning",

@@ -17,7 +17,7 @@ def anchored(key: str, value: str, folder: Path) -> str:
     def anchor(path: str) -> str:
         return os.path.normpath(folder / os.path.expanduser(path))
 
-    if "://" in value:  # not `scheme`, since an augmenter has its URL in the middle
+    if "://" in value or value == "-":  # not `scheme`: an augmenter has its URL in the middle
         return value
     if key == "prepare.augment":
         value = re.sub(r"(?<=[:,]table=)[^,]+", lambda match: anchor(match[0]), value)

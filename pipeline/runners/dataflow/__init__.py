@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenloom.base.errors import Busy, TokenloomError
 from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.inputs.feeds import is_feed
 from tokenloom.pipeline.runners import outcome
 from tokenloom.pipeline.runners.dataflow.state import NO_UPDATE, Submission, settings_digest
 from tokenloom.pipeline.settings import PrepareSettings, beam_option
@@ -24,7 +25,7 @@ def check(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> None:
         raise TokenloomError(
             f"Dataflow's workers cannot write {out}.", advice="Give --out as gs://BUCKET/FOLDER."
         )
-    for item in (item for item in inputs if isinstance(item, str)):
+    for item in (item for item in inputs if isinstance(item, str) and not is_feed(item)):
         if scheme(item) == "s3" and not beam_option(settings.beam_options, "sdk_container_image"):
             raise TokenloomError(
                 f"Dataflow's workers have no AWS credentials with which to read {item}.",

@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 _FOR_TRAINING = {"keras", "safetensors", "tensorflow", "tensorflow-tpu"}
-_EXTRAS = ("", "gcp", "aws")
+_EXTRAS = ("", "gcp", "aws", "documents")
 _WHEEL = "Wheel-Version: 1.0\nGenerator: tokenloom\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 

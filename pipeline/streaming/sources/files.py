@@ -17,9 +17,10 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import say
 from tokenloom.pipeline import formats
 from tokenloom.pipeline.batch import MAX_RECORD_BYTES
-from tokenloom.pipeline.formats import SUFFIXES, compression
+from tokenloom.pipeline.formats import compression
 from tokenloom.pipeline.formats.source import Source
 from tokenloom.pipeline.inputs.changes import Pinned, Positions, is_untouched
+from tokenloom.pipeline.inputs.listing import UNREAD, suffixes, warn_of_documents
 from tokenloom.pipeline.job import Fault
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.settings import ReadSettings
@@ -81,7 +82,8 @@ class WatchedFiles:
 
     def __init__(self, item: str, out: str, settings: StreamSettings, known: Positions) -> None:
         self._settings, self._is_remote = settings, bool(scheme(item))
-        self._scanner = (BucketScanner if self._is_remote else FolderScanner)(item, out)
+        scanner = BucketScanner if self._is_remote else FolderScanner
+        self._scanner = scanner(item, out, settings.format)
         # A passage or a paragraph may go on after a newline, so such text is only taken whole.
         by_line = settings.document == "line"
         self._growing = settings if by_line else replace(settings, document="file")
@@ -264,12 +266,13 @@ class WatchedFiles:
     def _say_skipped(self) -> None:
         for path, reason in self._scanner.skipped.items():
             suffix = path.rpartition("/")[2].rpartition(".")[2].lower()
-            is_news = reason == "unknown format" and suffix not in self._said
+            is_news = reason in UNREAD and suffix not in self._said
             if is_news and len(self._said) < 10 and not is_temporary(path):
                 self._said.add(suffix)
+                warn_of_documents([path], format := self._settings.format)
                 say(
                     f"Skipped {path} and any like it. A folder's files are read if they end in "
-                    f"{' '.join(SUFFIXES)}; a glob such as '*.log' names others."
+                    f"{' '.join(suffixes(format))}; a glob such as '*.log' names others."
                 )
 
 

@@ -37,8 +37,8 @@ def is_temporary(path: str) -> bool:
 class Scanner:
     """After a scan, `skipped` says why files were left out, and `troubles` what was unreadable."""
 
-    def __init__(self, item: str, out: str) -> None:
-        self.item, self._out = item, out
+    def __init__(self, item: str, out: str, format: str | None = None) -> None:
+        self.item, self._out, self._format = item, out, format
         self.skipped: dict[str, str] = {}
         self.troubles: list[OSError] = []
 
@@ -56,7 +56,7 @@ class Scanner:
     def _search(self, tree: Disk | ListedBucket) -> list[str]:
         self.skipped = {}
         with contextlib.suppress(NothingYet):
-            paths = Search(tree, self._out, self.skipped).expand(self.item)
+            paths = Search(tree, self._out, self.skipped, format=self._format).expand(self.item)
             return [path for path in paths if not is_temporary(path)]
         return []
 
@@ -77,8 +77,8 @@ class FolderScanner(Scanner):
     With 30,000 files, a scan then takes 0.11 s of CPU time, where `list_inputs` takes 1.2 s.
     """
 
-    def __init__(self, item: str, out: str) -> None:
-        super().__init__(item, out)
+    def __init__(self, item: str, out: str, format: str | None = None) -> None:
+        super().__init__(item, out, format)
         self._paths: dict[str, str] = {}
         self._disk = _RecordedDisk()
         self._trusted_until = 0.0
@@ -113,7 +113,7 @@ class FolderScanner(Scanner):
             return []
         pattern = glob.escape(item) if disk.exists(item) else item
         with contextlib.suppress(TokenloomError):
-            paths = Search(disk, self._out, {}).expand(pattern + "*")
+            paths = Search(disk, self._out, {}, format=self._format).expand(pattern + "*")
             logs = {
                 path: os.path.basename(unrotated(path)) for path in paths if path != unrotated(path)
             }

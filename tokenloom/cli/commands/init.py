@@ -1,11 +1,12 @@
 """Write a commented recipe that suits your text.
 
-It samples the input, and chooses the tokenizer, the context, the model and the steps.
+It samples the input, and chooses the cleaning, tokenizer, context, model and steps.
 """
 
 from argparse import Namespace
 from pathlib import Path
 
+from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import say, warn
 from tokenloom.cli import output
 from tokenloom.cli.arguments import INPUT_HELP, Parser, settings_from
@@ -30,15 +31,22 @@ def execute(arguments: Namespace) -> None:
     from tokenloom.recipe.write import Choice, check_new, create, run_command
 
     check_new(file)
+    if "-" in arguments.inputs:
+        raise TokenloomError(
+            "a recipe cannot read standard input again.", advice="Save it to a file, and name that."
+        )
 
     from tokenloom.pipeline.inputs.listing import list_inputs
     from tokenloom.recipe.suggest.choose import choose
+    from tokenloom.recipe.suggest.clean import choose_cleaners, unread_warning
     from tokenloom.recipe.suggest.render import amount, recipe_text
     from tokenloom.recipe.suggest.sample import Sampler, settle
 
-    listing = list_inputs(arguments.inputs)
+    listing = list_inputs(arguments.inputs, format=given.format)
     if listing.skipped:
         say(f"Skipped {listing.describe_skipped()}.")
+    if warning := unread_warning(listing):
+        warn(warning)
     with Sampler(listing) as sampler:
         settings, sample, reasons = settle(sampler, given)
     if sample.malformed:
@@ -49,9 +57,13 @@ def execute(arguments: Namespace) -> None:
         for option in settings.options()
         if (value := getattr(settings, option.name)) != option.default
     ]
+    cleaners, sample, remarks = choose_cleaners(sample)
+    reading += cleaners
     create(Path(file), recipe_text(file, arguments.inputs, reading, sample, choose(sample)))
     output.show(f"Wrote {file}, for {amount(sample)}.")
     for key, value, reason in reading:
         if reason:
-            output.show(f"Chose {key}: {value}, since {reason}.")
+            output.show(f"Chose {key}: {'true' if value is True else value}, since {reason}.")
+    for remark in remarks:
+        output.show(remark)
     output.show(f"Next: {run_command(file)}")

@@ -11,6 +11,7 @@ import tempfile
 from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.options import option
@@ -19,6 +20,7 @@ from tokenloom.cli.arguments import INPUT_HELP, Parser, settings_from
 from tokenloom.pipeline.settings import TRAINED, CleanSettings, PrepareSettings
 
 _SPARE_ITEMS = 100  # more are taken from a generator, since some may be blank or dropped
+_SURVEYED = 200  # documents, among which --drop-repeated-lines looks for repeats here
 _SHORT_ITEM = 100  # characters; this turns the text that `ngram` wants into a count of items
 
 
@@ -102,15 +104,22 @@ def _first_kept(
     from tokenloom.pipeline.formats.source import Notes, Part, Source
     from tokenloom.pipeline.inputs.tasks import documents
     from tokenloom.pipeline.storage import open_storage
+    from tokenloom.pipeline.text.repeated_lines import Census
 
     shared = PrepareSettings(**{name: getattr(settings, name) for name in CleanSettings.names()})
     kept, characters, dropped = [], 0, Counter[str]()
     most_items = settings.count + _SPARE_ITEMS + least_characters // _SHORT_ITEM
     with tempfile.TemporaryDirectory() as folder:
         cleaning = Cleaning.from_settings(shared, open_storage(folder))
-        for text, source, line in documents(inputs, shared, most_items):
+        found, census = documents(inputs, shared, most_items), None
+        if shared.drop_repeated_lines:
+            first = list(islice(found, _SURVEYED))
+            found, census = chain(first, found), Census.merged([Census.of(d.text for d in first)])
+        for text, source, line in found:
             (batch := DocumentBatch()).add(text, line)
-            cleaning.apply(shared, batch, Part(Source(source, source, 0, 0)), Notes())
+            cleaning.apply(
+                shared, batch, Part(Source(source, source, 0, 0)), Notes(), census=census
+            )
             kept += [(cleaned, source, line) for cleaned in batch.texts]
             dropped.update(drop.reason.replace("_", " ") for drop in batch.drops)
             characters += sum(map(len, batch.texts))

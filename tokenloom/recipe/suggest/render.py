@@ -1,6 +1,7 @@
 """Turning the choices into the commented text of a recipe."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,8 +22,6 @@ def recipe_text(
     """Every key that is commented out is valid as it stands, alone or with any of the others."""
     folder, out = Path(file).parent.resolve(), out_of(file)
     paths = [in_recipe(item, folder) for item in inputs]
-    first, *second = sample.texts[0].split()[:2]
-    prompt = both if len(both := " ".join([first, *second])) <= 16 else first[:16]
     parts = [
         *opening(file, f"For {amount(sample)}", out),
         "",
@@ -40,7 +39,7 @@ def recipe_text(
         *lines("  # ", Choice("eval_every", 100, "steps between evaluations, each with a sample")),
         "",
         "generate:",
-        *lines("  ", Choice("prompts", [prompt], "a sample is written for each")),
+        *lines("  ", Choice("prompts", [_prompt(sample.texts)], "a sample is written for each")),
         "",
         "# For `tokenloom retrain`, which trains on when the inputs have grown:",
         "# retrain:",
@@ -54,6 +53,15 @@ def recipe_text(
         f"#   {escaped(_fine_tuning(file, os.path.join(os.path.dirname(file), out), choices))}",
     ]
     return "\n".join(parts) + "\n"
+
+
+def _prompt(texts: list[str]) -> str:
+    """Take the start of a line that no other document has, and if possible of a sentence."""
+    each = [dict.fromkeys(map(str.strip, text.split("\n"))) for text in texts]
+    counts = Counter(line for lines in each for line in lines if line)
+    line = min(counts, key=lambda line: (counts[line] > 1, not line[0].isalpha(), len(line) < 40))
+    first, *second = line.split()[:2]
+    return both if len(both := " ".join([first, *second])) <= 16 else first[:16]
 
 
 def amount(sample: Sample) -> str:

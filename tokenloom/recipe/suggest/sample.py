@@ -15,18 +15,18 @@ from statistics import fmean
 from typing import BinaryIO
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.batch import Drop
-from tokenloom.pipeline.formats import format_by_magic
+from tokenloom.pipeline.formats import cost_of, format_by_magic
 from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.formats.source import Notes, Part, Source
-from tokenloom.pipeline.inputs import generators
+from tokenloom.pipeline.inputs import feeds, generators
 from tokenloom.pipeline.inputs.listing import Generator, Listing
-from tokenloom.pipeline.inputs.tasks import EMPTY, read_batches
+from tokenloom.pipeline.inputs.tasks import EMPTY, described, read_batches
 from tokenloom.pipeline.settings import ReadSettings
 
 _BYTES = 8_000_000  # of text
 _BYTES_OF_A_FILE = 1_000_000
 _SECONDS = 3.0  # the time allowed for a generator, or for many small files
+_EXTRACTING_SECONDS = 20.0  # and for documents, which are slow to read
 _FEW_DOCUMENTS = 10
 _MOST_FIELDS = 40
 
@@ -38,6 +38,7 @@ class Sample:
     is_whole: bool  # or else `text_bytes` is an estimate
     is_open_ended: bool  # a generator had more, so `text_bytes` is a lower bound
     malformed: list[str]  # a file, a line and a cause each
+    running_heads: int = 0  # lines of that kind, in the PDFs that were read
 
 
 class Sampler:
@@ -47,7 +48,8 @@ class Sampler:
         self._folder = tempfile.TemporaryDirectory()
         self._is_open_ended = False
         files = random.Random(0).sample(listing.files, len(listing.files))
-        self.sources = [*map(self._staged, listing.generators), *files]
+        fed = [feeds.stage(feed, self._folder.name) for feed in listing.feeds]
+        self.sources = [*map(self._staged, listing.generators), *fed, *files]
 
     def __enter__(self) -> "Sampler":
         return self
@@ -57,19 +59,18 @@ class Sampler:
 
     def take(self, settings: ReadSettings) -> Sample:
         heads: list[Head] = []
-        deadline, seen = time.monotonic() + _SECONDS, 0
+        is_slow = any(cost_of(source, settings) > 1 for source in self.sources)
+        deadline, seen = time.monotonic() + (_EXTRACTING_SECONDS if is_slow else _SECONDS), 0
         for source in self.sources:
             heads.append(head_of(source, settings))
             seen += heads[-1].text_bytes
             if seen > _BYTES or (seen and time.monotonic() > deadline):
                 break
         texts = list(dict.fromkeys(text for head in heads for text in head.texts))
-        malformed = [
-            f"{source.name}, line {drop.line}: {drop.detail}"
-            for source, head in zip(self.sources, heads, strict=False)
-            for drop in head.drops
-        ]
+        malformed = [fault for head in heads for fault in head.faults]
         if not texts:
+            for refusal in filter(None, (head.notes.refusal for head in heads)):
+                raise refusal
             first = f"\n{malformed[0]}." if malformed else ""
             advice = f"Name one that holds text.{first}"
             raise TokenloomError("the input has no document.", advice=advice)
@@ -78,8 +79,9 @@ class Sampler:
         sizes = [source.size for source in self.sources]
         total = in_files_opened * distinct * sum(sizes) / sum(sizes[: len(heads)])
         is_whole = len(heads) == len(sizes) and all(head.is_whole for head in heads)
-        is_open_ended = self._is_open_ended
-        return Sample(texts, round(total), is_whole and not is_open_ended, is_open_ended, malformed)
+        is_whole &= not self._is_open_ended
+        running_heads = sum(head.notes.running_heads for head in heads)
+        return Sample(texts, round(total), is_whole, self._is_open_ended, malformed, running_heads)
 
     def _staged(self, generator: Generator) -> Source:
         path = os.path.join(self._folder.name, f"{len(os.listdir(self._folder.name))}.jsonl")
@@ -102,7 +104,8 @@ class Head:
     """The first documents of a file."""
 
     texts: list[str] = field(default_factory=list)
-    drops: list[Drop] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # a file, a line and a cause each
+    notes: Notes = field(default_factory=Notes)
     text_bytes: int = 0
     share: float = 1.0  # of the file
     is_whole: bool = True
@@ -111,11 +114,18 @@ class Head:
 def head_of(source: Source, settings: ReadSettings, enough: int = _BYTES_OF_A_FILE) -> Head:
     head = Head()
     watched = _Watched(**{f.name: getattr(source, f.name) for f in dataclasses.fields(source)})
-    for count, batch in enumerate(read_batches(Part(watched), settings, Notes()), 1):
+    deadline = time.monotonic() + _EXTRACTING_SECONDS
+    for count, batch in enumerate(read_batches(Part(watched), settings, head.notes), 1):
         head.texts += batch.texts
-        head.drops += [drop for drop in batch.drops if drop.reason != EMPTY]
+        name = batch.source_name(source.name)
+        head.faults += [
+            described(name, *d).removesuffix(".") for d in batch.drops if d.reason != EMPTY
+        ]
         head.text_bytes += sum(len(text.encode()) for text in batch.texts)
         is_enough = head.text_bytes > enough or (count > 32 and head.texts)
+        if cost_of(source, settings) > 1:  # only an archive or a crawl is still open by now
+            is_late = head.text_bytes > _BYTES or (head.texts and time.monotonic() > deadline)
+            is_enough = is_late and not all(file.closed for file in watched.opened)
         if is_enough and source.size > _BYTES_OF_A_FILE / 4:
             head.share = min(_share_read(watched, head), 1)
             head.is_whole = False
@@ -138,7 +148,7 @@ def _share_read(source: _Watched, head: Head) -> float:
     places = [file.tell() for file in source.opened if not file.closed]
     if format := format_by_magic(source):
         if format.count:  # Parquet's columns lie one after the other
-            return (len(head.texts) + len(head.drops)) / format.count(source)
+            return (len(head.texts) + len(head.faults)) / format.count(source)
         return head.text_bytes / source.size  # Arrow's batches are read whole, however large
     return max(places, default=source.size) / source.size
 
@@ -171,7 +181,7 @@ def settle(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample,
 
 def _text_field(sampler: Sampler, given: ReadSettings, refusal: NoSuchField) -> str:
     """Find the one field whose prose is several times as long as any other's."""
-    source = next(s for s in sampler.sources if s.name == refusal.source)
+    source = next(s for s in sampler.sources if f"{refusal.source}/".startswith(f"{s.name}/"))
     lengths = {}
     for name in refusal.names[:_MOST_FIELDS]:
         try:
