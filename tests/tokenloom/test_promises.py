@@ -134,11 +134,15 @@ def test_every_promise_is_kept():
 
 
 def asks_for_less(line, now):
-    """A promise of what is required also holds once some of those arguments are optional."""
+    """A promise of what is required also holds once some of those arguments are optional.
+
+    It holds too once an argument takes more kinds of value, as RUN|DATASET does for RUN.
+    """
     if not (match := re.fullmatch(r"(.* requires )\((.*)\)", line)):
         return False
     today = [other[len(match[1]) + 1 : -1] for other in now if other.startswith(match[1])]
-    return any(set(names.split(", ")) <= {"", *match[2].split(", ")} for names in today)
+    promised = {"", *match[2].split(", ")}
+    return any(all(promised & set(n.split("|")) for n in names.split(", ")) for names in today)
 
 
 def test_the_datasets_take_their_options_by_keyword_only():

@@ -1,8 +1,11 @@
 """Writing an HTML page that needs no other file, and in which a user's text stays text."""
 
 import base64
+import contextlib
 import hashlib
+import os
 import re
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +39,24 @@ def write_page(path: Path, command: str, title: str, **values: Any) -> None:
         _environment().get_template(f"{command}.html").render(frame | values, style_digest=digest)
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    if is_special(path):
+        path.write_text(page, encoding="utf-8")
+        return
+    staged = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        staged.write_text(page, encoding="utf-8")
+        os.replace(staged, path)  # so a reader sees the old page or the new one, never a part
+    except OSError as error:
+        advice = "Name another place for the page with --out."
+        raise TokenloomError(f"cannot write {path}: {error.strerror}.", advice=advice) from None
+    finally:
+        with contextlib.suppress(OSError):
+            staged.unlink()
+
+
+def is_special(path: Path) -> bool:
+    """Return whether this is a link or a device, as /dev/stdout is. Neither is replaced."""
+    return path.is_symlink() or (path.exists() and not path.is_file())
 
 
 def _environment() -> jinja2.Environment:

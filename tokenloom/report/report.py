@@ -1,32 +1,30 @@
-"""Gathering what a run's page shows, and filling run.html with it."""
+"""Writing the report of a run or a dataset, and gathering what run.html shows."""
 
 import contextlib
 import dataclasses
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import orjson
+from urllib.parse import quote
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.dataset import Dataset
-from tokenloom.pipeline.dataset.commits import values_of
+from tokenloom.pipeline.dataset import Dataset, is_dataset
+from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import scheme
 from tokenloom.report.charts import MOST_POINTS, charts_of, curves_of
-from tokenloom.report.page import check_page_path, write_page
+from tokenloom.report.dataset import write_dataset_page
+from tokenloom.report.drops import Drop, examples_of
+from tokenloom.report.findings import Finding
+from tokenloom.report.page import check_page_path, is_special, write_page
 from tokenloom.trainer.model.config import Config, sizes_of
 from tokenloom.trainer.runs import metrics
-from tokenloom.trainer.runs.checkpoints import REPORT, RUN_FILE, is_run
+from tokenloom.trainer.runs.checkpoints import REPORT, RUN_FILE
 from tokenloom.trainer.runs.mirror import fetched
 from tokenloom.trainer.runs.run import Run
 
 _MOST_SAMPLES = 10
-_EXAMPLES = 3  # of each reason for a drop
-_MOST_REJECTS_READ = 200_000  # a rare reason is not worth reading gigabytes for
 
 
 @dataclass(frozen=True)
@@ -34,34 +32,50 @@ class _Account:
     """What became of the documents of one of the run's datasets."""
 
     summary: Mapping[str, Any] | None = None  # None if the dataset cannot be read
-    examples: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of its rejects
+    examples: Sequence[Drop] = ()
     moved_to: str = ""
+    findings: Sequence[Finding] = ()
+    link: str = ""  # to the dataset's own page
     problem: str = ""
 
 
-def write_report(run: str, out: str | None = None) -> Path:
-    """By default the page goes into the run, or into the current folder if the run is a URL."""
-    if out is not None:
-        check_page_path(out, REPORT)
-    folder, is_remote = fetched(run), bool(scheme(run))
-    if not is_run(folder):
-        cause = f"is not a run: it has no {RUN_FILE}" if folder.exists() else "does not exist"
-        advice = "Name a folder that `tokenloom train` wrote."
-        if is_run(folder / "run"):
-            advice = f"Did you mean {os.path.join(run, 'run')}?"
-        raise TokenloomError(f"{run} {cause}.", advice=advice)
-    path = Path(out or (REPORT if is_remote else folder / REPORT))
-    check_page_path(str(path), REPORT)
-    # A report gets passed around, so it names no more of the user's folders than it must.
-    title = run if is_remote else os.path.abspath(run).removeprefix(os.getcwd() + os.sep)
-    _write(path, title, folder)
+def write_report(name: str, out: str | None = None) -> Path:
+    """By default the page goes into the run or dataset, or for a URL into the current folder."""
+    path = Path(out or (REPORT if scheme(name) else os.path.join(name, REPORT)))
+    check_page_path(out or str(path), REPORT)
+    if open_storage(name).exists(RUN_FILE):
+        _write_run_page(path, _title(name), fetched(name))
+    elif is_dataset(name):
+        write_dataset_page(path, _title(name), Dataset.open(name))
+    else:
+        raise _neither(name)
     return path
 
 
-def _write(path: Path, title: str, folder: Path) -> None:
+def _neither(name: str) -> TokenloomError:
+    storage = open_storage(name)
+    exists = os.path.isfile(name) or storage.exists("")
+    cause = "is neither a run nor a finished dataset" if exists else "does not exist"
+    advice = "Name a folder that `tokenloom train` or `tokenloom prepare` wrote."
+    inside = [storage.path("run")] * storage.exists(f"run/{RUN_FILE}")
+    inside += [storage.path("dataset")] * is_dataset(storage.path("dataset"))
+    if inside:
+        advice = f"Did you mean {' or '.join(inside)}?"
+    return TokenloomError(f"{name} {cause}.", advice=advice)
+
+
+def _title(name: str) -> str:
+    """A report gets passed around, so it names no more of the user's folders than it must."""
+    return name if scheme(name) else os.path.abspath(name).removeprefix(os.getcwd() + os.sep)
+
+
+def _write_run_page(path: Path, title: str, folder: Path) -> None:
     run = Run.read(folder)
     curves = curves_of(metrics.read(folder, metrics.FILE))
     samples = metrics.read(folder, metrics.SAMPLES)
+    count = len(run.datasets)
+    ends = ["data.html"] if count == 1 else [f"data-{n + 1}.html" for n in range(count)]
+    pages = [None if is_special(path) else path.with_name(f"{path.stem}-{end}") for end in ends]
     write_page(
         path,
         "run",
@@ -73,7 +87,7 @@ def _write(path: Path, title: str, folder: Path) -> None:
         is_thinned=len(curves.get("step", ())) > MOST_POINTS,
         samples=_spread(samples),
         sample_count=len(samples),
-        accounts=[_account(run, index, folder) for index in range(len(run.datasets))],
+        accounts=[_account(run, index, folder, page) for index, page in enumerate(pages)],
         settings=settings_of(run),
     )
 
@@ -108,30 +122,20 @@ def dataset_of(run: Run, index: int, folder: Path) -> Dataset:
         raise
 
 
-def _account(run: Run, index: int, folder: Path) -> _Account:
+def _account(run: Run, index: int, folder: Path, page: Path | None) -> _Account:
+    """Count one of the run's datasets, and write its own page.
+
+    That page quotes the user's documents. It is a file apart, so that the run's can go without it.
+    """
+    account = _Account()
     try:
         dataset = dataset_of(run, index, folder)
-        summary = dataset.summary()
         has_moved = dataset.path.rstrip("/") != run.datasets[index].path.rstrip("/")
-        return _Account(summary, _examples(dataset, summary["dropped"]), dataset.path * has_moved)
+        account = _Account(dataset.summary(), examples_of(dataset), dataset.path * has_moved)
+        if page is None:
+            return account
+        findings = write_dataset_page(page, _title(dataset.path), dataset)
+        return dataclasses.replace(account, findings=findings, link=quote(os.fsencode(page.name)))
     except (TokenloomError, OSError) as error:
-        return _Account(problem=error.problem if isinstance(error, TokenloomError) else str(error))
-
-
-def _examples(dataset: Dataset, dropped: Mapping[str, int]) -> list[dict[str, Any]]:
-    wanted = Counter({reason: min(count, _EXAMPLES) for reason, count in dropped.items()})
-    found = []
-    for reject in islice(_rejects(dataset), _MOST_REJECTS_READ):
-        if wanted[reject["reason"]]:
-            wanted[reject["reason"]] -= 1
-            found.append(reject)
-            if not wanted.total():
-                break
-    return sorted(found, key=lambda reject: -dropped[reject["reason"]])
-
-
-def _rejects(dataset: Dataset) -> Iterator[dict[str, Any]]:
-    for name in values_of(dataset.commits.entries("rejects")):
-        # Training does not need rejects/, so it may have been left behind.
-        with contextlib.suppress(OSError, ValueError), dataset.storage.open(name) as file:
-            yield from map(orjson.loads, file)
+        problem = error.problem if isinstance(error, TokenloomError) else str(error)
+        return dataclasses.replace(account, problem=problem)

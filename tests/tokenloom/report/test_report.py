@@ -1,6 +1,5 @@
 import html
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -46,18 +45,13 @@ def report(command, run):
     return write
 
 
-def text_of(page):
-    body = re.sub("</?bdi>", "", page.partition("<body>")[2])
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
-
-
 def lines_of(page):
     """Per chart, its lines' points, in percent from the left and from the top."""
     charts = re.findall('aria-label="(.*?) by step"(.*?)</figure>', page, re.DOTALL)
     return {html.unescape(title): re.findall('line points="(.*?)"', svg) for title, svg in charts}
 
 
-def test_run_writes_the_report_and_prints_its_path(finished):
+def test_run_writes_the_report_and_prints_its_path(finished, text_of):
     out, output = finished
     assert f"{out}/run/report.html" in output
     last = json.loads((out / "run/metrics.jsonl").read_text().splitlines()[-1])
@@ -74,7 +68,7 @@ def test_run_writes_the_report_and_prints_its_path(finished):
     ]
 
 
-def test_points_lie_where_their_values_say_and_nulls_are_left_out(report):
+def test_points_lie_where_their_values_say_and_nulls_are_left_out(report, text_of):
     page = report(
         metrics=[
             {"step": 1, "loss": 6, "val_loss": 4, "hits": 0.0},
@@ -90,7 +84,7 @@ def test_points_lie_where_their_values_say_and_nulls_are_left_out(report):
     assert "Best validation loss 2.000 at step 2" in text_of(page)
 
 
-def test_a_run_in_progress_is_shown_up_to_its_last_whole_line(report, run):
+def test_a_run_in_progress_is_shown_up_to_its_last_whole_line(report, run, text_of):
     assert "Steps 0 of 4" in text_of(report(metrics=[], samples=[]))
     (run / "metrics.jsonl").write_text('{"step": 1, "loss": 5.5}\n{"step": 2, "lo')
     page = report()
@@ -99,7 +93,7 @@ def test_a_run_in_progress_is_shown_up_to_its_last_whole_line(report, run):
     assert page.count("<circle") == 1
 
 
-def test_a_long_run_gives_a_small_page_that_keeps_a_spike(report):
+def test_a_long_run_gives_a_small_page_that_keeps_a_spike(report, text_of):
     steps = range(1, 100_001)
     page = report(
         metrics=({"step": n, "loss": 10 if n == 50_001 else n % 7} for n in steps),
@@ -121,7 +115,7 @@ def test_any_values_stay_inside_their_chart(values):
         assert 0 <= min(places) <= max(places) <= 100
 
 
-def test_every_document_of_a_mixture_is_accounted_for(report, trained):
+def test_every_document_of_a_mixture_is_accounted_for(report, trained, text_of):
     own, other = text_of(report()).split("25.0% of the mixture")
     source = trained.parent / "<i>text.jsonl"
     assert "Weight 3: 75.0% of the mixture. 206 documents read = 200 kept + 6 dropped" in own
@@ -131,7 +125,9 @@ def test_every_document_of_a_mixture_is_accounted_for(report, trained):
     assert "1,503 documents read = 1,500 kept + 3 dropped" in other
 
 
-def test_a_dataset_that_is_gone_is_named_and_one_beside_the_run_is_found(report, trained, tmp_path):
+def test_a_dataset_that_is_gone_is_named_and_one_beside_the_run_is_found(
+    report, trained, tmp_path, text_of
+):
     original = trained.parent / "own"
     original.rename(tmp_path / "elsewhere")
     try:
@@ -146,7 +142,7 @@ def test_a_dataset_that_is_gone_is_named_and_one_beside_the_run_is_found(report,
     assert f"It has moved to {tmp_path}/own . 206 documents read" in moved
 
 
-def test_users_text_stays_text(report):
+def test_users_text_stays_text(report, text_of):
     arabic = "مرحبا\u200f بالعالم"
     page = report(
         metrics=[{"step": 1, MARKUP: 1.0}],
@@ -157,29 +153,58 @@ def test_users_text_stays_text(report):
     assert f"step 1 {MARKUP} step 2 \\x00\\x1b\\u202e{arabic}" in text_of(page)
 
 
-def test_what_is_not_a_run_is_refused(command, run, prepared):
-    assert "is not a run: it has no run.json" in command("report", prepared, status=1).err
+def test_a_run_s_page_links_to_its_datasets_pages_and_quotes_no_document(
+    report, run, sentences, text_of
+):
+    page = report()
+    assert re.findall('href="(.*?)"', page) == ["report-data-1.html", "report-data-2.html"]
+    assert "There is little validation text." in text_of(page)
+    own, other = (text_of((run / f"report-data-{n}.html").read_text("utf-8")) for n in (1, 2))
+    assert "Documents 200 kept of 206 read" in own
+    assert "Documents 1,500 kept of 1,503 read" in other
+    assert sentences[0] in own
+    assert sentences[0] not in page
+
+
+def test_a_dataset_without_its_shards_is_still_counted(report, trained, tmp_path, text_of):
+    (trained.parent / "own/train").rename(tmp_path / "train")
+    try:
+        page = report()
+    finally:
+        (tmp_path / "train").rename(trained.parent / "own/train")
+    assert re.search(r"Its text cannot be shown: \S+ is missing.", text_of(page))
+    assert "206 documents read" in page
+    assert re.findall('href="(.*?)"', page) == ["report-data-2.html"]
+
+
+def test_what_is_neither_a_run_nor_a_dataset_is_refused(command, run):
+    assert "is neither a run nor a finished" in command("report", run / "checkpoints", status=1).err
+    assert "is neither a run" in command("report", run / "run.json", status=1).err
     assert "absent does not exist" in command("report", run / "absent", status=1).err
     assert f"Did you mean {run}?" in command("report", run.parent, status=1).err
     assert "is a folder" in command("report", run, "--out", run, status=1).err
 
 
-def test_the_report_of_a_url_goes_into_the_current_folder(command, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenloom.report.report.fetched", {"gs://bucket/run": run}.get)
+def test_the_report_of_a_url_goes_into_the_current_folder(
+    command, run, gcs, tmp_path, monkeypatch, text_of
+):
+    gcs.upload(run, "run")
     monkeypatch.chdir(tmp_path)
     command("report", "gs://bucket/run")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert text_of(page).startswith("tokenloom run gs://bucket/run Parameters")
 
 
-def test_a_report_does_not_name_the_folders_above_the_current_one(command, run, monkeypatch):
+def test_a_report_does_not_name_the_folders_above_the_current_one(
+    command, run, monkeypatch, text_of
+):
     monkeypatch.chdir(run.parent)
     command("report", run)
     page = (run / "report.html").read_text("utf-8")
     assert text_of(page).startswith(f"tokenloom run {run.name} Parameters")
 
 
-def test_a_report_imports_neither_beam_nor_tensorflow(run, tmp_path):
+def test_a_report_imports_neither_beam_nor_tensorflow(run, tmp_path, text_of):
     out = tmp_path / "new/page.html"
     words = [sys.executable, "-X", "importtime", "-m", "tokenloom", "report", run, "--out", out]
     log = subprocess.run(words, capture_output=True, text=True, check=True).stderr
@@ -187,24 +212,9 @@ def test_a_report_imports_neither_beam_nor_tensorflow(run, tmp_path):
     assert "Steps 4 of 4" in text_of(out.read_text("utf-8"))
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_a_browser_shows_markup_as_text_and_accepts_the_style_sheet(report, run, tmp_path):
+def test_a_browser_shows_markup_as_text_and_accepts_the_style_sheet(report, run, browse):
     report(samples=[{"step": 1, "text": MARKUP}])
-    flags = [
-        "--headless",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-gpu",
-        "--disable-quic",
-        "--disable-sync",
-        "--enable-logging=stderr",
-        "--no-first-run",
-        f"--user-data-dir={tmp_path / 'profile'}",
-        # Its sandbox starts neither as root nor on GitHub's runners, which deny user namespaces.
-        *(["--no-sandbox"] if os.geteuid() == 0 or "GITHUB_ACTIONS" in os.environ else []),
-    ]
-    words = ["chromium", *flags, "--dump-dom", (run / "report.html").as_uri()]
-    shown = subprocess.run(words, capture_output=True, encoding="utf-8", check=True, timeout=120)
+    shown = browse(run / "report.html")
     assert f"<bdi>{html.escape(MARKUP, quote=False)}</bdi>" in shown.stdout
     assert "default-src 'none'" in shown.stdout
     assert not re.search("<(script|img)", shown.stdout)
