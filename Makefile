@@ -4,6 +4,7 @@ PYTHON ?= $(firstword $(shell command -v python3.11) python3)
 CORPUS ?= out/corpus
 TEXT ?= out/tinyshakespeare.txt
 SCARCE ?= out/scarce-corpora
+HANDBOOK ?= /usr/share/doc/debian-handbook/html
 BIN := .venv/bin
 PEERS := .venv-peers
 OLD_TF := .venv-tf220
@@ -59,9 +60,12 @@ format: setup ## Format the code, and fix what ruff can
 reference: setup ## Write docs/reference.md from the declared settings
 	$(BIN)/python docs/make_reference.py
 
-bench: .venv/.parity .venv/.bench $(PEERS)/.installed ## Measure speed beside the peers, and draw the chart (CORPUS=JSON Lines folder)
+bench: .venv/.parity .venv/.bench $(PEERS)/.installed ## Measure speed beside the peers, and draw the chart (CORPUS=, HANDBOOK=)
 	@mkdir -p $(dir $(RECORD)) && rm -f $(RECORD)
 	$(BIN)/python benchmarks/prepare_speed.py $(CORPUS) --peers $(PEERS) --record $(RECORD)
+	$(BIN)/python benchmarks/html_speed.py $(HANDBOOK) --peers $(PEERS)
+	$(BIN)/python benchmarks/cleaning_speed.py $(CORPUS)
+	$(BIN)/python benchmarks/language_quality.py $(HANDBOOK)
 	$(BIN)/python benchmarks/augment_speed.py $(CORPUS) --peers $(PEERS)
 	$(BIN)/python benchmarks/ngram_speed.py $(CORPUS)
 	$(BIN)/python benchmarks/reader_speed.py $(CORPUS)

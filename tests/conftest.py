@@ -2,6 +2,7 @@ import asyncio
 import json
 import logging
 import os
+import runpy
 import shutil
 import socket
 import subprocess
@@ -308,3 +309,10 @@ def pubsub(pubsub_emulator, monkeypatch):
     yield service
     service.subscriber.close()
     service.publisher.transport.close()
+
+
+@pytest.fixture(scope="session")
+def make():
+    """Functions that return the bytes of small documents and archives."""
+    path = Path(__file__).with_name("documents.py")
+    return SimpleNamespace(**runpy.run_path(str(path)))

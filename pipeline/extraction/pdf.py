@@ -8,6 +8,7 @@ import pypdfium2.raw as pdfium_c
 from tokenloom.pipeline.extraction import BROKEN, ENCRYPTED, NO_TEXT, SCANNED, NoText
 
 _LOCKED = (pdfium_c.FPDF_ERR_PASSWORD, pdfium_c.FPDF_ERR_SECURITY)
+_EVERYWHERE = (-1e6, -1e6, 1e6, 1e6)  # a line may run over the edge of its page
 _HYPHENATION = re.compile("[\x02\ufffe\xad](?:\r\n)?")  # how PDFium marks a word that is broken
 _UNMAPPED = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ue000-\uf8ff\ufffd\uffff]")
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
@@ -34,7 +35,7 @@ def pages(data: bytes) -> list[list[str] | None]:
 
 
 def _text(page: pdfium.PdfPage) -> str | None:
-    text = _HYPHENATION.sub("", page.get_textpage().get_text_bounded()).strip()
+    text = _HYPHENATION.sub("", page.get_textpage().get_text_bounded(*_EVERYWHERE)).strip()
     is_scan = not text and any(page.get_objects([pdfium_c.FPDF_PAGEOBJ_IMAGE]))
     page.close()
     return None if is_scan else text

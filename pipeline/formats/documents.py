@@ -25,6 +25,7 @@ Reader = Callable[[FileStream], Iterator[DocumentBatch]]
 _LARGEST_PAGE = 20_000_000  # bytes of markup
 _WHOLE_PAGE = 131_072  # characters. A longer page is a book, and is cut into passages as one.
 _HEADER_WITHIN = 30  # rows
+_OUR_TITLE = " · tokenloom</title>".encode()
 _PAGE_TYPES = ("text/html", "application/xhtml+xml")
 
 
@@ -44,6 +45,8 @@ def _never_fatal(read: Reader) -> Reader:
 @_never_fatal
 def read_html(stream: FileStream) -> Iterator[DocumentBatch]:
     data = _whole(stream, _LARGEST_PAGE)
+    if _OUR_TITLE in data[:4096]:  # it quotes the corpus and the model's samples
+        raise NoText(NO_TEXT, "it is a report of tokenloom's")
     found = process.call("html.main_text", data, stream.settings.encoding)
     return text.cut(found, stream.settings.document, _WHOLE_PAGE)
 

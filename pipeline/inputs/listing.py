@@ -430,6 +430,8 @@ class Search:
         def has(name: str) -> bool:
             return self._tree.exists(self._tree.join(folder, name))
 
+        if scheme(folder) == "hf":  # tokenloom writes nothing there
+            return None
         if self._tree.is_dataset(folder) or has(WORK) or self._tree.real(folder) == self._out:
             return "dataset"
         return next((kind for names, kind in _OUTPUTS.items() if all(map(has, names))), None)

@@ -58,3 +58,16 @@ def rejects_of():
         return sorted(map(json.loads, lines), key=lambda r: (r["source"], r["line"]))
 
     return read
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    """Write files, given by name, into tmp_path/in, and return that folder."""
+
+    def write(files):
+        for name, content in files.items():
+            (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "in"
+
+    return write

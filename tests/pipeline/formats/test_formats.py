@@ -160,7 +160,9 @@ def test_a_new_format_needs_only_a_reader_and_its_suffix(tmp_path, monkeypatch):
             batch.add(fortune, number)
         yield batch
 
-    monkeypatch.setitem(formats.SUFFIXES, ".fortune", formats.Format((".fortune",), read_fortunes))
+    monkeypatch.setitem(
+        formats.SUFFIXES, ".fortune", formats.Format("fortune", (".fortune",), read_fortunes)
+    )
     (tmp_path / "a.fortune.gz").write_bytes(gzip.compress("oné\r\n%\r\ntwo".encode("utf-16")))
     assert list(texts([tmp_path], ReadSettings())) == ["oné", "two"]
 

@@ -278,7 +278,7 @@ def test_an_empty_place_is_told_from_a_mistake(store, tmp_path):
     for item, message in {
         f"{store.url[:5]}absent/a.txt": "there is no bucket absent",
         f"{store.url[:5]}*/a.txt": "does not name a bucket",
-        "ftp://127.0.0.1/a.txt": "neither gs:// nor s3://",
+        "ftp://127.0.0.1/a.txt": "not gs://, s3://, hf:// or https://",
         f"{tmp_path}/absent": "does not exist",
         f"{tmp_path}/absent/*.txt": "there is no folder",
     }.items():

@@ -25,6 +25,7 @@ _OF_DOCUMENTS, _OF_TEXT = 0.2, 0.05
 _RUNNING_HEADS = 3
 # A language is kept if it has this share of the text, and another has at least that.
 _MAIN_LANGUAGE, _OTHER_LANGUAGES = 0.6, 0.03
+_TWINS = (("hr", "bs"), ("id", "ms"))  # the detector takes these for one another
 _JUDGED_CHARACTERS = 1_500_000
 _PAGE_PARTS = ("image/", "font/", "text/css", "text/javascript", "application/javascript")
 
@@ -83,6 +84,10 @@ def _languages(texts: list[str]) -> dict[str, float]:
     for text in texts if extraction.is_installed() else ():
         sizes.update(bytes_by_language(text))
     del sizes[""]
+    for twins in _TWINS:
+        rarer, commoner = sorted(twins, key=sizes.__getitem__)
+        sizes[commoner] += sizes.pop(rarer, 0)
+    sizes = +sizes
     total = sizes.total()
     return {code: n / total for code, n in sizes.most_common() if n >= _OTHER_LANGUAGES * total}
 
