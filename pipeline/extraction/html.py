@@ -27,8 +27,10 @@ _BINARY = re.compile("[\0-\x08\x0e-\x1a]")
 # XHTML may close these at once. To an HTML parser they would stay open, and hide the whole page.
 _CLOSED_AT_ONCE = re.compile(r"<(?:title|script|style)\b[^<>]*/>")
 _NAVIGATION = etree.XPath(
-    "(//nav | //*[@role='navigation' or @role='banner'])[not(.//article or .//main)]"
+    "(//nav | //*[@role='navigation' or @role='banner' or @class='footer' or @id='footer'])"
+    "[not(.//article or .//main)]"
 )
+_MAIN = etree.XPath("//main | //*[@role='main']")
 _DOCBOOK_PARTS = etree.XPath("/html/body/div[div/@class='titlepage']")
 
 
@@ -90,8 +92,9 @@ def _simplify(page: HtmlElement) -> None:
         menu.clear(keep_tail=True)
     if parts := _DOCBOOK_PARTS(page):
         _as_article(parts)
-    divs = [div for div in page.iter("div") if _own_text(div) and not _holds_blocks(div)]
-    if sum(map(_own_text, divs)) > sum(map(_own_text, page.iter("p"))):
+    main = next(iter(_MAIN(page)), page)
+    divs = [div for div in main.iter("div") if _own_text(div) and not _holds_blocks(div)]
+    if sum(map(_own_text, divs)) > sum(map(_own_text, main.iter("p"))):
         for div in divs:
             div.tag = "p"
 

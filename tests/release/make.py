@@ -164,6 +164,13 @@ def _make_sampled():
     return {"rows": rows_of(dataset, "train"), "loss": loss_of(run)}
 
 
+def add_signed(numbers):
+    """Add documents that end in one line, to a dataset that counts its lines."""
+    texts = [f"{document(f'signed {number}', 3)}\nSent from my loom" for number in numbers]
+    out, options = f"{HERE}/signed", {"tokenizer": "bytes", "seq_len": 32, "val_fraction": 0}
+    tokenloom.prepare(texts=texts, out=out, drop_repeated_lines=True, **options)
+
+
 @contextlib.contextmanager
 def _deriving_early():
     """Three commits make a snapshot and merged runs, where a real dataset needs sixteen."""
@@ -189,9 +196,10 @@ def _stop_the_run():
     lines = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
     kept = [line for line in lines if json.loads(line)["step"] <= STOPPED_AT]
     (run / "metrics.jsonl").write_text("".join(kept))
-    # These two name the machine, and nothing reads them.
+    # These name the machine, and nothing reads them.
     shutil.rmtree(run / "tensorboard", ignore_errors=True)
-    (run / "report.html").unlink()
+    for page in run.glob("report*.html"):
+        page.unlink()
 
 
 def make(folder):
@@ -201,6 +209,7 @@ def make(folder):
         losses = losses_of("out/run")
         _stop_the_run()
         _leave_a_stream_s_state()
+        add_signed(range(2))
         recorded = {
             "long_document": long,
             "summary": json.loads(command("inspect", "out/dataset", "--json")),

@@ -19,7 +19,7 @@ import pytest
 
 from tokenloom import TokenloomError
 from tokenloom.cli.main import main
-from tokenloom.pipeline.dataset import commits, dedup_index
+from tokenloom.pipeline.dataset import Dataset, commits, dedup_index
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.streaming.sources import messages
 
@@ -131,6 +131,23 @@ def test_a_dataset_with_sampled_text_grows_and_a_run_with_shares_goes_on(recorde
     command("prepare", "text/4.jsonl", "--out", dataset, "--tokenizer=bytes", *made.SAMPLING)
     assert made.rows_of(dataset, "train")["count"] > recorded["sampled"]["rows"]["count"]
     command("inspect", dataset, "--verify")
+
+
+def test_the_lines_that_a_release_counted_still_count(recorded):
+    if not Path("signed").exists():
+        pytest.skip("this release had no --drop-repeated-lines")
+    made.add_signed([2])
+    documents = map(json.loads, command("inspect", "signed", "--documents").splitlines())
+    assert sorted("Sent from" in one["text"] for one in documents) == [False, True, True]
+    command("inspect", "signed", "--verify")
+
+
+def test_a_dataset_from_before_documents_goes_on_skipping_them(recorded):
+    stored = json.loads(Path("out/dataset/manifest.json").read_text())["settings"]
+    Path("text/page.html").write_text("<html><body><p>A shuttle flies.</p></body></html>")
+    command("retrain", "recipe.yaml", made.ONLY_PREPARE)
+    texts = [one["text"] for one in Dataset.open("out/dataset").documents()]
+    assert ("A shuttle flies." in texts) == ("format" in stored)
 
 
 def test_a_stream_s_waiting_messages_and_delivered_ids_are_read(recorded):

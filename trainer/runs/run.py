@@ -289,7 +289,8 @@ def begin(copy: WorkingCopy, start: Start) -> None:
     metrics.discard_after(copy.folder, start.step)
     if start.step == 0:
         shutil.rmtree(copy.folder / checkpoints.BOARD, ignore_errors=True)
-        (copy.folder / checkpoints.REPORT).unlink(missing_ok=True)
+        for page in (copy.folder / checkpoints.REPORT, *copy.folder.glob("report-data*.html")):
+            page.unlink(missing_ok=True)
     copy.push()
 
 

@@ -286,3 +286,16 @@ def test_ngram_waits_for_text_and_then_keeps_its_model(inbox, watched, prose):
     copy, original = sorted(set(watched(augment="ngram").flush()) - set(before), key=str.isdigit)
     assert (len(before), original) == (130, "1234567890" * 9)
     assert not any(map(str.isdigit, copy))
+
+
+def test_documents_lose_their_banner_once_it_has_recurred(inbox, watched, make):
+    (inbox / "scan.pdf").write_bytes(make.pdf(None))
+    (inbox / "bad.jsonl.gz").write_bytes(b"\x1f\x8b but no gzip at all")
+    banner, words = "Welcome to the Harbour Gazette", ["alder", "birch", "cedar", "elder"]
+    for word in words:
+        (inbox / f"{word}.docx").write_bytes(
+            make.docx(make.paragraph(banner) + make.paragraph(word))
+        )
+        texts = (restarted := watched(drop_repeated_lines=True)).flush()
+    assert texts == [f"{banner}\n\nalder", f"{banner}\n\nbirch", "cedar", "elder"]
+    assert restarted.dropped == {"scanned": 1, "unreadable": 1}

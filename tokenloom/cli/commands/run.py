@@ -1,6 +1,6 @@
 """Prepare, train, evaluate, export and sample, as a recipe says.
 
-Writes OUT/dataset, OUT/run, OUT/run/report.html and OUT/model, which is the checkpoint with the
+Writes OUT/dataset, OUT/run with its reports, and OUT/model, which is the checkpoint with the
 lowest validation loss. The same command again goes on where it stopped.
 """
 
