@@ -21,7 +21,7 @@ from tokenloom.pipeline.stages.plan import _buckets
 from tokenloom.pipeline.stages.spill import DOCUMENT_WEIGHT
 from tokenloom.pipeline.storage.base import WORK
 from tokenloom.pipeline.storage.bucket import PARALLEL_REQUESTS
-from tokenloom.pipeline.text.tokenizer import SAMPLE_BYTES
+from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 
 FILES, FILE_BYTES = 100_000, 10**7
 TEXT_BYTES = FILES * FILE_BYTES

@@ -309,12 +309,9 @@ def _job_template(
     """Load what the settings name. Return a job without an id, and the tokenizer, if named."""
     augmentation = Augmentation.from_specs(settings.augment, settings.copies or 0, settings.seed)
     cleaning = Cleaning.from_settings(settings, storage)
-    tokenizer = None if settings.vocabulary_to_learn else load_tokenizer(settings.tokenizer)
-    tokenizer = augmentation.fitted(tokenizer) if tokenizer else None
-    if head and tokenizer and tokenizer.sha256 != head.manifest.tokenizer_sha256:
-        # A dataset that was made without regard to the model's own eos_token goes on that way.
-        with contextlib.suppress(TokenloomError):
-            tokenizer = augmentation.fitted(load_tokenizer(settings.tokenizer, own_end=False))
+    tokenizer = None
+    if not settings.vocabulary_to_learn:
+        tokenizer = _named_tokenizer(settings, augmentation, head)
     # The job's settings hold no object of the user's, and no folders, so that a project can move.
     named = settings.tokenizer if isinstance(settings.tokenizer, str) else "object"
     plain = dataclasses.replace(
@@ -341,6 +338,20 @@ def _job_template(
         manifest=None,
     )
     return job, tokenizer
+
+
+def _named_tokenizer(
+    settings: PrepareSettings, augmentation: Augmentation, head: Dataset | None
+) -> Tokenizer:
+    """Load --tokenizer. A dataset that stored less of it, as earlier releases did, goes on so."""
+    own = load_tokenizer(settings.tokenizer)
+    tokenizer = augmentation.fitted(own.with_chat_template() if settings.chat else own)
+    if head and tokenizer.sha256 != head.manifest.tokenizer_sha256 and not settings.chat:
+        tokenizer = augmentation.fitted(own.bare())
+        if tokenizer.sha256 != head.manifest.tokenizer_sha256:
+            with contextlib.suppress(TokenloomError):
+                return augmentation.fitted(load_tokenizer(settings.tokenizer, own_end=False).bare())
+    return tokenizer
 
 
 def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenizer | None) -> None:

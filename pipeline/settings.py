@@ -47,6 +47,11 @@ class ReadSettings(Settings):
         metavar="NAME",
         choices=(AUTO, BASIC, *_FORMATS.split()),
     )
+    chat: bool = option(
+        False,
+        "read conversations, of which only the replies count: messages, ShareGPT's, Alpaca's, or "
+        "prompt and completion",
+    )
 
     def __post_init__(self, spell: Spelling) -> None:
         super().__post_init__(spell)
@@ -54,6 +59,10 @@ class ReadSettings(Settings):
             raise TokenloomError(
                 f"{spell('text_field')} and {spell('template')} cannot be used together.",
                 option="text_field",
+            )
+        if self.chat and self.template is not None:
+            raise TokenloomError(
+                f"{spell('chat')} and {spell('template')} cannot be used together.", option="chat"
             )
         if self.encoding is not None:
             try:

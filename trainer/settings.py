@@ -230,6 +230,7 @@ class GenerateSettings(Settings):
         None, "write what lies between the prompt and this; needs --augment fim", metavar="TEXT"
     )
     seed: int | None = option(None, "makes the text repeatable; by default it varies", minimum=0)
+    chat: bool = option(False, "take the prompt as a user's message, and give only the reply")
 
 
 @dataclass(frozen=True)

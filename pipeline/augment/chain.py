@@ -32,7 +32,8 @@ from tokenloom.pipeline.augment.substitute import Substitute
 from tokenloom.pipeline.augment.tokens import Fim, Piece, Resegment
 from tokenloom.pipeline.augment.words import Spacing, WordDelete, WordSwap
 from tokenloom.pipeline.batch import BATCH_BYTES, DocumentBatch
-from tokenloom.pipeline.text.tokenizer import Ids, Tokenizer, learn_bpe
+from tokenloom.pipeline.text.tokenizer import Ids, Tokenizer
+from tokenloom.pipeline.text.vocabulary import learn_bpe
 from tokenloom.pipeline.usercode.load import UserCode, blame, find_code, names_code
 
 # A new text augmenter is added here.
@@ -238,7 +239,7 @@ class Augmentation:
         places = [f"text {number:,}" for number in range(1, len(texts) + 1)]
         documents = DocumentBatch([text.encode() for text in texts], {"source": places})
         copies = list(texts)
-        for batch in replace(self, copies=1)._text_copies(documents):
+        for batch in replace(self, copies=1).text_copies(documents):
             for copy in batch:
                 copies[copy.owner] = copy.text.decode()
         return copies
@@ -263,7 +264,7 @@ class Augmentation:
         """
         result = Copies()
         result.counts["discarded"] = len(ids) * self.copies
-        for made in self._text_copies(documents):
+        for made in self.text_copies(documents):
             result.counts["discarded"] -= len(made)
             encoded = tokenizer.encode_batch([copy.text for copy in made])
             for (owner, variant, copy, is_sampled, rng), plain in zip(made, encoded, strict=True):
@@ -296,7 +297,7 @@ class Augmentation:
         words = b"".join(n.to_bytes(-(-n.bit_length() // 32) * 4 or 4, "little") for n in numbers)
         return np.random.default_rng(np.frombuffer(words, "<u4"))
 
-    def _text_copies(self, documents: DocumentBatch) -> Iterator[list[_Copy]]:
+    def text_copies(self, documents: DocumentBatch) -> Iterator[list[_Copy]]:
         """Yield the copies that the text steps keep: all first copies, then all second ones.
 
         The steps get about BATCH_BYTES a call. Decoded text can take four times that memory, and

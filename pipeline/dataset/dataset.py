@@ -122,6 +122,24 @@ class Dataset:
         return self.storage.root
 
     @property
+    def is_chat(self) -> bool:
+        """Whether it holds conversations, of which only the replies count in the loss."""
+        return bool(self.manifest.settings.get("chat"))
+
+    def bytes_per_target(self, split: str) -> float:
+        """Return how many bytes of text a token that counts in the loss stands for."""
+        if not self.is_chat:
+            totals = self.totals(split)
+            return float(totals["text_bytes"] / totals["tokens"])
+
+        def of_shard(shard: Shard) -> list[int]:
+            entries = index.read(self.storage, shard.index)
+            return [entries[field.name].to_numpy().sum() for field in index.REPLIES]
+
+        tokens, text_bytes = np.sum(self.storage.each(of_shard, self.shards(split)), axis=0)
+        return float(text_bytes / tokens)
+
+    @property
     def version(self) -> int:
         return int(self.commits.numbers[-1]) if self.commits else 0
 

@@ -29,6 +29,9 @@ DOCUMENTS = pa.schema(
 # With --augment ngram, that file has this column too. It tells which copies the model wrote.
 SAMPLED = "sampled"
 
+# With --chat, it has these two. They measure the part of a conversation that counts in the loss.
+REPLIES = pa.schema([("reply_tokens", pa.int64()), ("reply_bytes", pa.int64())])
+
 # Each commit has one file of the blocks of its shards.
 BLOCKS = pa.schema(
     [("shard", pa.string()), ("offset", pa.int64()), ("size", pa.int64()), ("rows", pa.int32())]

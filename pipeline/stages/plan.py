@@ -24,7 +24,7 @@ from tokenloom.pipeline.stages.read import FAULTS, SHOWN_FAULTS, TaskRead
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.spill import DOCUMENT_WEIGHT, Spill
 from tokenloom.pipeline.storage.base import Storage
-from tokenloom.pipeline.text.tokenizer import SAMPLE_BYTES
+from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 
 _VALIDATION_BYTES = 2_000_000  # The default validation split aims at this size.
 # A small corpus holds out this much, to compare runs by, but no more than a tenth of its text.

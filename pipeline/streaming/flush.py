@@ -20,7 +20,7 @@ from tokenloom.pipeline.job import Fault, Faulty, Job, Policy
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.settings import PrepareSettings, ReadSettings
 from tokenloom.pipeline.storage.base import SourceChanged, StoreError, StoreOutage
-from tokenloom.pipeline.text.tokenizer import SAMPLE_BYTES
+from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 
 # A backlog goes in flushes of about this size, so that its text can soon be trained on, and a
 # request to stop is soon heeded.

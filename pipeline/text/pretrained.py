@@ -12,13 +12,21 @@ from tokenloom.base.hub import hub_file, load_with_transformers
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import scheme
-from tokenloom.pipeline.text.tokenizer import END_OF_TEXT, NoEndOfText, Tokenizer, byte_tokenizer
+from tokenloom.pipeline.text.chat import end_ids
+from tokenloom.pipeline.text.tokenizer import (
+    END_OF_TEXT,
+    ChatTemplate,
+    NoEndOfText,
+    Tokenizer,
+    byte_tokenizer,
+)
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 VOCABULARY_FILES = ("vocab.json", "merges.txt")  # older folders have these for a tokenizer.json
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
-SPECIAL_TOKEN_FILES = (TOKENIZER_CONFIG, _SPECIAL_TOKENS_MAP, "added_tokens.json")
+_CHAT_TEMPLATE = "chat_template.jinja"
+SPECIAL_TOKEN_FILES = (TOKENIZER_CONFIG, _SPECIAL_TOKENS_MAP, "added_tokens.json", _CHAT_TEMPLATE)
 # All that transformers may read to make a tokenizer.
 _FILES = (TOKENIZER, *VOCABULARY_FILES, *SPECIAL_TOKEN_FILES, "config.json")
 
@@ -40,8 +48,7 @@ def load_tokenizer(name: Any, own_end: bool = True) -> Tokenizer:
     path = Path(name)
     if path.is_file():
         beside = _reader(partial(local_file, path.parent))
-        end = _named_end(beside, str(path)) if own_end and path.name == TOKENIZER else None
-        return Tokenizer(path.read_bytes(), str(path), end)
+        return _described(path.read_bytes(), str(path), beside, own_end and path.name == TOKENIZER)
     if path.is_dir():
         if found := folder_tokenizer(partial(local_file, path), str(path / TOKENIZER), own_end):
             return found
@@ -66,7 +73,7 @@ def folder_tokenizer(file: Find, name: str, own_end: bool = True) -> Tokenizer |
         # For a tokenizer such as GPT-2's own, nothing more is downloaded.
         beside = partial(local_file, path.parent) if _adds_only_end_of_text(json) else file
         try:
-            return Tokenizer(json, name, _named_end(_reader(beside), name) if own_end else None)
+            return _described(json, name, _reader(beside), own_end)
         except NoEndOfText:
             if not any(map(file, SPECIAL_TOKEN_FILES)):
                 raise
@@ -106,8 +113,13 @@ def _adds_only_end_of_text(json: bytes) -> bool:
         return False
 
 
-def _named_end(read: Read, name: str) -> str | int | None:
-    """Return the tokenizer's eos_token as transformers finds it, or else the model's id for it."""
+def _described(json: bytes, name: str, read: Read, heeds_files: bool) -> Tokenizer:
+    """Give a tokenizer the eos_token and the chat template that transformers finds beside it.
+
+    Where no eos_token is named, the model's id for it counts.
+    """
+    if not heeds_files:
+        return Tokenizer(json, name)
 
     def fields(filename: str) -> dict[str, Any]:
         try:
@@ -123,12 +135,48 @@ def _named_end(read: Read, name: str) -> str | int | None:
     end = settings.get("eos_token")
     for filename in ("generation_config.json", "config.json"):
         end = fields(filename).get("eos_token_id") if end is None else end
-    match end:
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((one["template"] for one in source if one["name"] == "default"), None)
+    source = source or (read(_CHAT_TEMPLATE) or b"").decode(errors="replace")
+    chat = ChatTemplate(source, str(_token(settings.get("bos_token")) or "")) if source else None
+    return Tokenizer(json, name, _token(end), chat)
+
+
+def _token(value: Any) -> str | int | None:
+    match value:
         case (str() as token) | {"content": str() as token}:
             return token
         case (int() as id) | [int() as id, *_]:
             return id
     return None
+
+
+def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the ids for a model's generation_config.json. A reply may end with either of two."""
+    ends = end_ids(tokenizer)
+    return {
+        "bos_token_id": tokenizer.first_id,
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
+        "pad_token_id": tokenizer.end_of_text_id,
+    }
+
+
+def tokenizer_config(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
+    """Return the tokenizer_config.json with which transformers gives our ids."""
+    chat = tokenizer.chat
+    return {
+        # GPT2Tokenizer would replace the pre-tokenizer; this class takes the file as it is.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        # A special token's name in a text stays text. That would undo a template's own tokens.
+        "split_special_tokens": not chat,
+        "clean_up_tokenization_spaces": False,
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "bos_token": (chat.bos_token or None) if chat else tokenizer.first,
+        **dict.fromkeys(("eos_token", "pad_token"), tokenizer.end_of_text),
+        **({"chat_template": chat.source} if chat else {}),
+    }
 
 
 def _from_bucket(url: str, own_end: bool) -> Tokenizer:
@@ -144,5 +192,4 @@ def _from_bucket(url: str, own_end: bool) -> Tokenizer:
     def read(filename: str) -> bytes | None:
         return storage.read(filename) if storage.exists(filename) else None
 
-    end = _named_end(read, storage.path(name)) if own_end and name == TOKENIZER else None
-    return Tokenizer(storage.read(name), storage.path(name), end)
+    return _described(storage.read(name), storage.path(name), read, own_end and name == TOKENIZER)

@@ -1,29 +1,38 @@
-"""Text to token ids and back, for both the pipeline and the trainer, and learning a vocabulary."""
+"""Text to token ids and back, for both the pipeline and the trainer."""
 
+import contextlib
 import hashlib
 import resource
 import sys
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import orjson
 import tokenizers
 from numpy.typing import NDArray
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import say, size, warn
+from tokenloom.base.progress import warn
 from tokenloom.pipeline.text.fast_path import fast_encoder
-from tokenloom.pipeline.text.long_words import LONGEST_ENCODED, pieces_to_encode, pieces_to_learn
+from tokenloom.pipeline.text.long_words import LONGEST_ENCODED, pieces_to_encode
 
 END_OF_TEXT = "<|endoftext|>"
 FIM_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 # Where no other is named, these names and their order decide end-of-text, also in stored files.
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-_OWN_END = "eos_token"  # the entry of the template in which `Tokenizer.json` keeps any other
+CHAT_TOKENS = ("<|im_start|>", "<|im_end|>")
+# The entries of the post-processor in which `Tokenizer.json` keeps what it has no field for.
+_OWN_END, _FIRST, _CHAT = "eos_token", "bos_token", "chat_template"
+# ChatML, for a tokenizer that has no template. llama.cpp knows it, and stops at its end of a turn.
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 # The fast encoder, gigatoken, is compared with `tokenizers` on _PROBE and on a part of each batch.
 _CHECKED_DOCUMENTS = 8
@@ -37,19 +46,16 @@ _REFERENCE_BATCH_BYTES = 1 << 20  # `tokenizers` needs about 100 times its input
 # is renewed after this much text, but only in a process that has grown beyond that.
 _FAST_LIFETIME_BYTES, _LARGE_PROCESS_BYTES = 128 << 20, 512 << 20
 
-SAMPLE_BYTES = 32_000_000  # a vocabulary is learned from at most this much text
-
-# GPT-2's own pattern would split a letter from its combining marks, and so every Hindi syllable.
-_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
 Ids = NDArray[np.uint32]
 
 
 class NoEndOfText(TokenloomError):
     """A tokenizer has no special token that is named as its end-of-text, or has a usual name."""
+
+
+class ChatTemplate(NamedTuple):
+    source: str  # Jinja
+    bos_token: str = ""  # what that name means in it
 
 
 class Tokenizer:
@@ -58,38 +64,82 @@ class Tokenizer:
     Truncation, padding and template tokens are taken out, and a special token's name in a
     document stays text. `json` is the result, and is all that a dataset or a model stores.
 
-    `end` is the end-of-text that a model's other files name, as a token or a special token's id. A
-    tokenizer.json has no field for it. So if the usual names would give another, `json` lists it
-    among the special tokens of a template that adds nothing.
+    A model's other files name `end`, its end-of-text as a token or a special token's id, and
+    `chat`. A tokenizer.json has no field for these. So `json` lists them among the special tokens
+    of its post-processor, which adds only the first token, if the tokenizer has one of its own.
     """
 
     def __init__(
-        self, json: str | bytes, name: str = "the tokenizer", end: str | int | None = None
+        self,
+        json: str | bytes,
+        name: str = "the tokenizer",
+        end: str | int | None = None,
+        chat: ChatTemplate | None = None,
     ) -> None:
         try:
             spec = orjson.loads(json)
-            kept = (spec.get("post_processor") or {}).get("special_tokens", {}).get(_OWN_END)
-            spec.update(truncation=None, padding=None, post_processor=None)
+            kept = (spec.get("post_processor") or {}).get("special_tokens", {})
+            spec.update(truncation=None, padding=None)
             if spec["model"].get("dropout"):
                 spec["model"]["dropout"] = None
             self._reference = tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
         except Exception as error:  # `tokenizers` raises nothing more specific
             raise TokenloomError(f"{name} is not a valid tokenizer.json: {error}") from None
+        first = self._own_first()
+        self._reference.post_processor = spec["post_processor"] = None
         self._reference.encode_special_tokens = True
         self._encoded_bytes = 0
-        self.end_of_text = self._choose_end(name, end, kept and kept["tokens"][0])
+        self.end_of_text = self._choose_end(
+            name, end, kept.get(_OWN_END, {}).get("tokens", [None])[0]
+        )
         self.end_of_text_id = cast(int, self._reference.token_to_id(self.end_of_text))
-        if self.end_of_text not in self._specials().values():
+        if self.end_of_text not in self.specials().values():
             self._reference.add_special_tokens([self.end_of_text])
             spec["added_tokens"] = orjson.loads(self._reference.to_str())["added_tokens"]
-        if self.end_of_text != self._usual_end():
-            entry = {"id": _OWN_END, "ids": [self.end_of_text_id], "tokens": [self.end_of_text]}
-            template = processors.TemplateProcessing("$A", "$A $B:1", [entry])
-            spec["post_processor"] = orjson.loads(template.__getstate__())
+        self.first_id = self.end_of_text_id if first is None else first
+        self.first = cast(str, self._reference.id_to_token(self.first_id))
+        self.chat = chat or (ChatTemplate(*kept[_CHAT]["tokens"]) if _CHAT in kept else None)
+        spec["post_processor"] = self._post_processor()
         self.json: bytes = orjson.dumps(spec, option=orjson.OPT_SORT_KEYS)
 
+    def _own_first(self) -> int | None:
+        """Return the token that the post-processor puts before a text, if any."""
+        with contextlib.suppress(Exception):  # a vocabulary may have no token for the probe
+            probe = self._reference.encode("a")
+            if probe.special_tokens_mask[0] and 0 in probe.special_tokens_mask:
+                return int(probe.ids[0])
+        return None
+
+    def _post_processor(self) -> Any:
+        end, entries = self.end_of_text_id, list[dict[str, Any]]()
+        if self.end_of_text != self._usual_end():
+            entries.append({"id": _OWN_END, "ids": [end], "tokens": [self.end_of_text]})
+        if start := f"{_FIRST} " * (self.first_id != end):
+            entries.append({"id": _FIRST, "ids": [self.first_id], "tokens": [self.first]})
+        if self.chat:
+            entries.append({"id": _CHAT, "ids": [end, end], "tokens": list(self.chat)})
+        template = processors.TemplateProcessing(f"{start}$A", f"{start}$A $B:1", entries)
+        return orjson.loads(template.__getstate__()) if entries else None
+
+    def bare(self) -> Self:
+        """Return it without a first token and a template, as releases up to 0.2.0 stored it."""
+        spec = orjson.dumps(orjson.loads(self.json) | {"post_processor": None})
+        return type(self)(spec, end=self.end_of_text)
+
+    def with_chat_template(self) -> Self:
+        """Return a tokenizer that has a template. Any new tokens' ids follow all others."""
+        if self.chat:
+            return self
+        grown = tokenizers.Tokenizer.from_buffer(self.json)
+        grown.add_special_tokens(list(CHAT_TOKENS))
+        if self.first_id == self.end_of_text_id:
+            return type(self)(grown.to_str(), chat=ChatTemplate(_CHATML))
+        return type(self)(
+            grown.to_str(), chat=ChatTemplate("{{ bos_token }}" + _CHATML, self.first)
+        )
+
     def _choose_end(self, name: str, named: str | int | None, kept: str | None) -> str:
-        specials = self._specials()
+        specials = self.specials()
         # A config often has GPT-2's 50256 by default, whatever its vocabulary.
         own = specials.get(named) if isinstance(named, int) else named
         if own in specials.values():
@@ -107,12 +157,12 @@ class Tokenizer:
             return other
         return own or other
 
-    def _specials(self) -> dict[int, str]:
+    def specials(self) -> dict[int, str]:
         added = self._reference.get_added_tokens_decoder()
         return {id: token.content for id, token in added.items() if token.special}
 
     def _usual_end(self) -> str | None:
-        return next(filter(set(self._specials().values()).__contains__, _END_NAMES), None)
+        return next(filter(set(self.specials().values()).__contains__, _END_NAMES), None)
 
     @classmethod
     def of(cls, given: Any, name: str = "the tokenizer", own_end: bool = True) -> "Tokenizer":
@@ -128,7 +178,11 @@ class Tokenizer:
                 advice="Pass a name, a path, or a tokenizer from `tokenizers` or `transformers`.",
                 option="tokenizer",
             )
-        return cls(backend.to_str(), name, getattr(given, "eos_token", None) if own_end else None)
+        end = getattr(given, "eos_token", None) if own_end else None
+        source = getattr(given, "chat_template", None)
+        source = source.get("default") if isinstance(source, dict) else source
+        chat = ChatTemplate(source, getattr(given, "bos_token", None) or "") if source else None
+        return cls(backend.to_str(), name, end, chat)
 
     def __reduce__(self) -> tuple[type[Self], tuple[bytes]]:
         return type(self), (self.json,)
@@ -248,7 +302,7 @@ class TokenizerView:
 
     @property
     def end_of_text_id(self) -> int:
-        """The token that stands before and after every document in training."""
+        """The token after every document, and before it unless the tokenizer has a first token."""
         return self._whole.end_of_text_id
 
     def encode(self, text: str) -> list[int]:
@@ -278,32 +332,6 @@ class TokenizerView:
                 f"the token id {outside[0]} is outside the vocabulary, 0 to {self.vocab_size - 1}."
             )
         return self._whole.decode(row)
-
-
-def learn_bpe(sample: list[bytes], wanted: int, fim_tokens: bool = False) -> Tokenizer:
-    """Learn `wanted` tokens, FIM_TOKENS among them if asked, or as many as the text gives."""
-    say(f"Learning a vocabulary of {wanted:,} from {size(sum(map(len, sample)))} of text")
-    learner = tokenizers.Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(_SPLIT), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    learner.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=wanted - len(FIM_TOKENS) * fim_tokens,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    learner.train_from_iterator(pieces_to_learn(sample), trainer)
-    tokenizer = Tokenizer(learner.to_str())
-    if fim_tokens:
-        tokenizer = tokenizer.with_fim_tokens()
-    if tokenizer.vocab_size < wanted:
-        warn(f"the text is enough for {tokenizer.vocab_size:,} tokens only, not {wanted:,}.")
-    return tokenizer
 
 
 def byte_tokenizer() -> Tokenizer:

@@ -1,5 +1,6 @@
 """Files of a model on the Hugging Face hub: the only download that a local run makes."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -38,18 +39,34 @@ def hub_file(name: str, filename: str) -> Path | None:
         ) from None
 
 
-def load_with_transformers(auto_class: str, path: Path) -> Any:
-    """Have one of transformers' Auto classes load local files. Code among them is never run.
+def render_chat(template: str, messages: list[dict[str, str]], **variables: Any) -> str:
+    """Render a conversation as `apply_chat_template` does, in transformers' sandbox."""
+    _import_transformers()
+    from transformers.utils.chat_template_utils import render_jinja_template
 
-    Importing transformers takes seconds, so call this only where a plain JSON file is not enough.
-    """
-    # On import it would advise installing PyTorch, and on loading remark on fields that we ignore.
+    [text], _ = render_jinja_template([messages], chat_template=template, **variables)
+    return str(text)
+
+
+@functools.cache
+def _import_transformers() -> Any:
+    """On import it would advise installing PyTorch."""
     is_quiet_already = _NO_ADVICE in os.environ
     os.environ.setdefault(_NO_ADVICE, "1")
     import transformers
 
     if not is_quiet_already:
         del os.environ[_NO_ADVICE]
+    return transformers
+
+
+def load_with_transformers(auto_class: str, path: Path) -> Any:
+    """Have one of transformers' Auto classes load local files. Code among them is never run.
+
+    Importing transformers takes seconds, so call this only where a plain JSON file is not enough.
+    """
+    transformers = _import_transformers()
+    # On loading it would remark on fields that we ignore.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

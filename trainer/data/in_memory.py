@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset.packing import Packed, pack_documents
-from tokenloom.pipeline.text.tokenizer import SAMPLE_BYTES, Ids, Tokenizer, TokenizerView
+from tokenloom.pipeline.text.tokenizer import Ids, Tokenizer, TokenizerView
+from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 from tokenloom.trainer.data.tables import is_streamed, texts_of
 
 if TYPE_CHECKING:

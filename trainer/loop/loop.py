@@ -362,6 +362,7 @@ class Validation:
         self._parts = [part for part in data.parts if part.dataset.shards("val")]
         sizes = [part.dataset.totals("val")["rows"] for part in self._parts]
         self.rows: int = sum(min(size, max_rows or size) for size in sizes)
+        self._sizes = [part.dataset.bytes_per_target("val") for part in self._parts]
         self._readers = contextlib.ExitStack()
         self._batch_counts = []
         for part in self._parts:
@@ -372,11 +373,11 @@ class Validation:
     def scores(self) -> dict[str, float]:
         """Return the scores by their names in the log, or none without a validation split."""
         scores = []
-        for part, step, count in zip(self._parts, self._steps, self._batch_counts, strict=True):
+        for size, step, count in zip(self._sizes, self._steps, self._batch_counts, strict=True):
             sums = np.array([step() for _ in range(count)], np.float64).sum(0).tolist()
-            loss, totals = sums[0] / sums[1], part.dataset.totals("val")
+            loss = sums[0] / sums[1]
             # Rows do not record their bytes, so these rows are taken to be as dense as the split.
-            bits = loss * (totals["tokens"] / totals["text_bytes"]) / math.log(2)
+            bits = loss / size / math.log(2)
             own = self._learner.objective.results(sums[2:])
             scores.append({"loss": loss, "bits_per_byte": bits, **own})
         weights = [part.weight for part in self._parts]

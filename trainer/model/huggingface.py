@@ -22,6 +22,8 @@ from tokenloom.pipeline.text.pretrained import (
     folder_tokenizer,
     local_file,
     optional_file,
+    special_ids,
+    tokenizer_config,
 )
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 from tokenloom.trainer.model.config import (
@@ -132,12 +134,13 @@ def write_folder(
 ) -> None:
     """Write a model's files in place. It is for the caller to make that atomic."""
     folder.mkdir(parents=True, exist_ok=True)
-    special_ids = special_ids_of(config)
+    ids = special_ids_of(config)
+    generation = ids | {"pad_token_id": ids["eos_token_id"]}
     if tokenizer:
-        special_ids = dict.fromkeys(special_ids, tokenizer.end_of_text_id)
-    end = special_ids["eos_token_id"]
-    _write_json(folder / CONFIG, _config_fields(config) | special_ids | (more_fields or {}))
-    _write_json(folder / _GENERATION_CONFIG, special_ids | {"pad_token_id": end})
+        ids = {"bos_token_id": tokenizer.first_id, "eos_token_id": tokenizer.end_of_text_id}
+        generation = special_ids(tokenizer)
+    _write_json(folder / CONFIG, _config_fields(config) | ids | (more_fields or {}))
+    _write_json(folder / _GENERATION_CONFIG, generation)
 
     try:
         safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
@@ -147,16 +150,9 @@ def write_folder(
 
     if tokenizer is not None:
         (folder / TOKENIZER).write_bytes(tokenizer.json)
-        settings = {
-            # GPT2Tokenizer would replace the pre-tokenizer; this class takes the file as it is.
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "split_special_tokens": True,  # a special token's name in a text stays text
-            "clean_up_tokenization_spaces": False,
-            "model_max_length": sizes_of(config).context,
-            "model_input_names": ["input_ids", "attention_mask"],
-            **dict.fromkeys(("bos_token", "eos_token", "pad_token"), tokenizer.end_of_text),
-        }
-        _write_json(folder / TOKENIZER_CONFIG, settings)
+        _write_json(
+            folder / TOKENIZER_CONFIG, tokenizer_config(tokenizer, sizes_of(config).context)
+        )
 
 
 def config_from(fields: dict[str, Any], name: str, path: Path | None = None) -> Config:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.dataset import Dataset
-from tokenloom.pipeline.text.tokenizer import FIM_TOKENS, Tokenizer
+from tokenloom.pipeline.text.tokenizer import CHAT_TOKENS, FIM_TOKENS, Tokenizer
 from tokenloom.trainer.model.config import Config, new_config, sizes_of, stored_config
 from tokenloom.trainer.model.huggingface import ModelFiles
 from tokenloom.trainer.settings import TrainSettings
@@ -45,7 +45,7 @@ def make_plan(
         config = new_config(manifest.vocab_size, manifest.seq_len, settings.shape)
     else:
         _check_fits_model(lead, init, str(settings.init))
-        # The dataset may add the tokens of fill-in-the-middle to the model's vocabulary.
+        # The dataset may add the tokens of chat or fill-in-the-middle to the model's vocabulary.
         grown = max(init.config.vocab_size, manifest.vocab_size)
         config = dataclasses.replace(init.config, vocab_size=grown)
     _check_fills_a_batch(datasets, settings)
@@ -97,12 +97,13 @@ def for_replicas(plan: RunPlan, settings: TrainSettings, replicas: int, rows: in
 
 def lead_dataset(datasets: Sequence[Dataset]) -> Dataset:
     """Return the dataset whose tokenizer serves for all. They differ at most by added tokens."""
-    return max(datasets, key=lambda dataset: dataset.manifest.vocab_size)
+    return max(datasets, key=lambda dataset: (dataset.manifest.vocab_size, dataset.is_chat))
 
 
 def text_tokens(tokenizer: Tokenizer) -> dict[str, int]:
     """Return the part of a vocabulary that two tokenizers must share to count as the same."""
-    return {token: id for token, id in tokenizer.vocabulary.items() if token not in FIM_TOKENS}
+    added = {*FIM_TOKENS, *CHAT_TOKENS}
+    return {token: id for token, id in tokenizer.vocabulary.items() if token not in added}
 
 
 def _check_fits_model(dataset: Dataset, init: ModelFiles, name: str) -> None:

@@ -6,7 +6,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-from tokenloom.pipeline.text.tokenizer import _SPLIT, Tokenizer, byte_tokenizer, learn_bpe
+from tokenloom.pipeline.text.tokenizer import Tokenizer, byte_tokenizer
+from tokenloom.pipeline.text.vocabulary import _SPLIT, learn_bpe
 
 WORDS = Split(Regex(_SPLIT), "isolated")
 BYTES = ByteLevel(add_prefix_space=False, use_regex=False)
