@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from tokenloom.api import augment, evaluate, prepare, text_dataset, train
     from tokenloom.base.errors import TokenloomError
     from tokenloom.trainer.data.reader import load_dataset
-    from tokenloom.trainer.keras_api.models import GPT2, GPT2Classifier
+    from tokenloom.trainer.keras_api.models import GPT2, GPT2Classifier, Llama
     from tokenloom.trainer.model.config import GPT2Config
 
 __all__ = [
     "GPT2",
     "GPT2Classifier",
     "GPT2Config",
+    "Llama",
     "TokenloomError",
     "augment",
     "evaluate",
@@ -31,6 +32,7 @@ _HOMES = {
     "GPT2": "trainer.keras_api.models",
     "GPT2Classifier": "trainer.keras_api.models",
     "GPT2Config": "trainer.model.config",
+    "Llama": "trainer.keras_api.models",
     "TokenloomError": "base.errors",
     "augment": "api",
     "evaluate": "api",

@@ -40,9 +40,13 @@ class TrainSettings(Settings):
         metavar="PRESET",
         choices=tuple(PRESETS),
     )
+    architecture: str | None = option(
+        None, "of a new model with random weights (default: gpt2)", choices=("gpt2", "llama")
+    )
     init: str | None = option(
         None,
-        "start from these weights: a hub name such as gpt2, a run or an exported folder",
+        "start from these weights: a hub name such as gpt2 or HuggingFaceTB/SmolLM2-135M, a run "
+        "or an exported folder",
         metavar="MODEL",
         path=True,
     )
@@ -204,6 +208,13 @@ class TrainSettings(Settings):
             object.__setattr__(self, "shares", ",".join(f"{k}={w:g}" for k, w in weights if w))
         at_fault = "width" if self.heads is None else "heads"
         check_heads(self.shape.width, self.shape.heads, spell("width"), spell("heads"), at_fault)
+        if self.architecture == "llama" and self.shape.width % (2 * self.shape.heads):
+            raise TokenloomError(
+                f"a width of {self.shape.width} gives each of {self.shape.heads} heads an odd "
+                "size, and rotary positions need an even one.",
+                advice=f"Set {spell('width')} to a multiple of {2 * self.shape.heads}.",
+                option=at_fault,
+            )
 
     @property
     def preset(self) -> str:

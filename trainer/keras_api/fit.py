@@ -25,13 +25,14 @@ from tokenloom.trainer.keras_api.adapter import (
 )
 from tokenloom.trainer.model import huggingface
 from tokenloom.trainer.model.backbone import Backbone
-from tokenloom.trainer.model.config import Config, special_ids_of, stored_config
+from tokenloom.trainer.model.config import Config, family_of, special_ids_of, stored_config
 from tokenloom.trainer.model.inputs import NAMES, checked
 from tokenloom.trainer.runs.plan import default_rate, text_tokens
 
 # The format of a .keras file covers the config, the layers' attribute names, and the order of the
 # weights within each layer.
-FORMAT = 1
+FORMAT = 2
+_GPT2_FORMAT = 1  # a GPT-2's file has nothing newer, so earlier releases can load it
 _BATCHED = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
 
 
@@ -197,7 +198,7 @@ class BackboneModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
+            "format": _GPT2_FORMAT if family_of(self.config) == "gpt2" else FORMAT,
             "config": dataclasses.asdict(self.config),
             "name": self.name,
             "tokenizer": self._tokenizer and self._tokenizer.json.decode(),

@@ -1,8 +1,8 @@
-"""The public Keras models: GPT-2 as a language model, and as a classifier of whole texts."""
+"""The public Keras models: the language models, and GPT-2 as a classifier of whole texts."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -19,7 +19,13 @@ from tokenloom.trainer.keras_api.fit import BackboneModel
 from tokenloom.trainer.keras_api.head import HeadlessFiles, with_head
 from tokenloom.trainer.model import huggingface
 from tokenloom.trainer.model.architectures import new_backbone
-from tokenloom.trainer.model.config import GPT2Config, special_ids_of
+from tokenloom.trainer.model.config import (
+    Config,
+    GPT2Config,
+    LlamaConfig,
+    family_of,
+    special_ids_of,
+)
 from tokenloom.trainer.model.inputs import Inputs, unpack
 from tokenloom.trainer.model.layers import Linear
 from tokenloom.trainer.model.objective import Example, Objective, check_loss, check_metric
@@ -28,28 +34,15 @@ from tokenloom.trainer.runs.locate import ModelName, locate
 from tokenloom.trainer.settings import GenerateSettings, whole_number
 
 _ONE_OF_MANY = keras.losses.SparseCategoricalCrossentropy | keras.losses.CategoricalCrossentropy
+_CLASS_NAMES = {"gpt2": "GPT2", "llama": "Llama"}
 
 
-# Keras finds a class by its registered name, so a .keras file loads wherever the class has moved.
-@keras.saving.register_keras_serializable("tokenloom")
-class GPT2(BackboneModel):
-    """A GPT-2 language model. Calling it returns float32 logits, [batch, length, vocab_size].
+class LanguageModel(BackboneModel):
+    """Predicts each next token. A subclass is the public name of one architecture."""
 
-    It takes token ids, [batch, length], or a dict of `input_ids` and any of:
+    _FAMILY: ClassVar[str]  # as --architecture names it
 
-    - `segment_ids`: 1, 2, 3… for the documents in a row and 0 for padding. Attention stays inside
-      a segment.
-    - `attention_mask`: 0 for padding, on either side.
-    - `position_ids`: by default they count from 0 in each segment, and skip padding.
-    """
-
-    def __init__(self, config: GPT2Config, seed: int = 0, *, name: str | None = None) -> None:
-        config = _from_transformers(config)
-        if not isinstance(config, GPT2Config):
-            raise TokenloomError(
-                f"GPT2 takes a GPT2Config, ours or transformers', not a {type(config).__name__}.",
-                advice="To load a model, use GPT2.from_pretrained.",
-            )
+    def __init__(self, config: Config, seed: int, name: str | None) -> None:
         super().__init__(new_backbone(config, whole_number("seed", seed, 0)), name)
         self._decoder = Decoder(self.backbone)
         self._objective = Objective(self.backbone)
@@ -63,7 +56,14 @@ class GPT2(BackboneModel):
         """From a hub name, a Hugging Face folder, or a run's newest checkpoint."""
         files = locate(name)
         config: Any = files.config
-        model = cls(config if dropout is None else dataclasses.replace(config, dropout=dropout))
+        if family_of(config) != cls._FAMILY:
+            other = _CLASS_NAMES[family_of(config)]
+            raise TokenloomError(
+                f"{files.name} is a {other}, not a {_CLASS_NAMES[cls._FAMILY]}.",
+                advice=f"Load it with tokenloom.{other}.from_pretrained.",
+            )
+        make: Callable[..., Self] = cls  # a subclass, which needs only the config
+        model = make(config if dropout is None else dataclasses.replace(config, dropout=dropout))
         model.backbone.read_weights(files)
         model.tokenizer = files.tokenizer
         model._pretrained = True
@@ -79,7 +79,8 @@ class GPT2(BackboneModel):
         """The prompt and its continuation: text for text, and ids for ids.
 
         Takes `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `suffix` and `seed`.
-        End-of-text is put before a text; ids are taken as they are.
+        The tokenizer's first token, or else end-of-text, is put before a text; ids are taken as
+        they are. With `chat=True` the text is a user's message, and the result is the reply alone.
         """
         chosen = GenerateSettings.from_mapping(settings)
         if isinstance(prompt, str):
@@ -106,7 +107,7 @@ class GPT2(BackboneModel):
     def _measure(self, batch: Example, training: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """Update the metrics, and return the summed loss and the weight of the tokens in it."""
         inputs, targets, weights = batch
-        if type(self).call is GPT2.call:
+        if type(self).call is LanguageModel.call:
             keys = self.backbone.draw_keys(tf.shape(targets)[0]) if training else None
             total, logits = self._objective.loss(batch, keys)
         else:  # a subclass's own `call` must not be bypassed
@@ -123,7 +124,7 @@ class GPT2(BackboneModel):
         self, loss: Any, loss_weights: Any, metrics: list[Any], weighted_metrics: list[Any]
     ) -> dict[str, Any]:
         if loss_weights is not None:
-            raise TokenloomError("GPT2 has one output, so it takes no loss_weights.")
+            raise TokenloomError("this model has one output, so it takes no loss_weights.")
         # transformers' TensorFlow models had more outputs, so scripts say [loss, None, None].
         if isinstance(loss, list | tuple) and loss and all(rest is None for rest in loss[1:]):
             loss = loss[0]
@@ -141,7 +142,7 @@ class GPT2(BackboneModel):
     def _check_options(self, options: dict[str, Any]) -> None:
         if options.get("class_weight") is not None:
             raise TokenloomError(
-                "class_weight needs one label per row, and GPT2 has one per token.",
+                "class_weight needs one label per row, and this model has one per token.",
                 advice="Pass sample_weight, with the shape [batch, length].",
             )
 
@@ -150,6 +151,52 @@ class GPT2(BackboneModel):
 
     def _batch(self, x: Any, y: Any, weights: Any) -> tuple[Any, ...]:
         return next_token_batch(x, y, weights, self.config, self._objective.ignore_class)
+
+
+# Keras finds a class by its registered name, so a .keras file loads wherever the class has moved.
+@keras.saving.register_keras_serializable("tokenloom")
+class GPT2(BackboneModel):
+    """A GPT-2 language model. Calling it returns float32 logits, [batch, length, vocab_size].
+
+    It takes token ids, [batch, length], or a dict of `input_ids` and any of:
+
+    - `segment_ids`: 1, 2, 3… for the documents in a row and 0 for padding. Attention stays inside
+      a segment.
+    - `attention_mask`: 0 for padding, on either side.
+    - `position_ids`: by default they count from 0 in each segment, and skip padding.
+    """
+
+    _FAMILY = "gpt2"
+
+    def __init__(self, config: GPT2Config, seed: int = 0, *, name: str | None = None) -> None:
+        config = _from_transformers(config)
+        if not isinstance(config, GPT2Config):
+            raise TokenloomError(
+                f"GPT2 takes a GPT2Config, ours or transformers', not a {type(config).__name__}.",
+                advice="To load a model, use GPT2.from_pretrained.",
+            )
+        super().__init__(config, seed, name)
+
+
+@keras.saving.register_keras_serializable("tokenloom")
+class Llama(LanguageModel):
+    """A language model of the Llama family, such as SmolLM2, Llama 3 or Qwen2.
+
+    It has `GPT2`'s inputs, outputs and methods. For random weights, `config` is transformers'
+    `LlamaConfig` or `Qwen2Config`, or the `config` of another `Llama`.
+    """
+
+    _FAMILY = "llama"
+
+    def __init__(self, config: Any, seed: int = 0, *, name: str | None = None) -> None:
+        config = _from_transformers(config)
+        if not isinstance(config, LlamaConfig):
+            raise TokenloomError(
+                "Llama takes transformers' LlamaConfig or Qwen2Config, not a "
+                f"{type(config).__name__}.",
+                advice="To load a model, use Llama.from_pretrained.",
+            )
+        super().__init__(config, seed, name)
 
 
 @keras.saving.register_keras_serializable("tokenloom")
@@ -299,6 +346,7 @@ def _from_transformers(given: Any) -> Any:
     config: Any = huggingface.config_from(fields, "the config")
     # transformers leaves these at GPT-2's 50256, however small the vocabulary is.
     ids = {name: fields.get(name) for name in special_ids_of(config)}
+    ids = {name: id[0] if id and isinstance(id, list) else id for name, id in ids.items()}
     known = {name: id for name, id in ids.items() if id in range(config.vocab_size)}
     return dataclasses.replace(config, **known)
 

@@ -33,6 +33,7 @@ class Context:
     dropout: Dropout = dataclasses.field(default_factory=Dropout)
     # In decoding, this takes a layer's name and its new keys and values, and returns all so far.
     cache: Callable[[str, tf.Tensor, tf.Tensor], Sequence[tf.Tensor]] | None = None
+    rotation: tuple[tf.Tensor, ...] = ()  # the cosines and sines of rotary positions
 
 
 class Backbone(Layer):
@@ -145,7 +146,7 @@ class Backbone(Layer):
             elif not np.array_equal(view(weight), padded, equal_nan=True):
                 raise TokenloomError(
                     f"{files.name} holds {_OUTPUT_LAYER} and {output} with different values.",
-                    advice="Only a model whose output layer is tied to its embedding is read.",
+                    advice="Its config.json says that the output layer is tied to the embedding.",
                 )
         if pending:
             others = f" and {len(pending) - 1} more weights" if len(pending) > 1 else ""
@@ -160,7 +161,8 @@ class Backbone(Layer):
         tensors = {}
         for name, weight in self.named_weights().items():
             rows = self.config.vocab_size if self._is_table(weight) else None
-            tensors[self.FILE_PREFIX + name] = view(weight)[:rows]
+            prefix = "" if name == _OUTPUT_LAYER else self.FILE_PREFIX
+            tensors[prefix + name] = view(weight)[:rows]
         return tensors
 
     def _is_table(self, weight: keras.Variable) -> bool:

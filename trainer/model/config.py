@@ -4,9 +4,10 @@ Each architecture names its sizes as transformers does. Code outside this folder
 `sizes_of`, which gives them the same names for every architecture.
 """
 
+import math
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
+from dataclasses import KW_ONLY, InitVar, asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from tokenloom.base.errors import TokenloomError
@@ -54,13 +55,19 @@ class Architecture:
     dropout_fields: tuple[str, ...]  # all are written, and the last is read
     # Other options that change the result, with the values that we compute. The first is written.
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    unwritten: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # likewise, but rare
     # Sizes that follow from the config. A config.json may leave them out, and we do.
     derived: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
+    # Fields of the config that a config.json need not state, or spells in its own way.
+    special_fields: tuple[str, ...] = ()
+    read_special: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda _: {}
+    write_special: Callable[[Any], dict[str, Any]] = lambda _: {}
 
     @property
-    def integer_fields(self) -> list[str]:
-        """The names of the config's sizes, in the order in which config.json lists them."""
-        return [size.name for size in fields(self.config) if size.name != "dropout"]
+    def plain_fields(self) -> list[str]:
+        """The fields that config.json has as they are, in the order in which it lists them."""
+        others = ("dropout", *self.special_fields)
+        return [one.name for one in fields(self.config) if one.name not in others]
 
 
 @dataclass(frozen=True)
@@ -79,24 +86,8 @@ class GPT2Config:
     eos_token_id: InitVar[int | None] = None  # likewise, and it then ends `generate`
 
     def __post_init__(self, bos_token_id: int | None, eos_token_id: int | None) -> None:
-        for name in _GPT2.integer_fields:
-            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-        for name, given in ("bos_token_id", bos_token_id), ("eos_token_id", eos_token_id):
-            if given is None:
-                continue
-            if whole_number(name, given, 0) >= self.vocab_size:
-                raise TokenloomError(
-                    f"{name} is {given}, outside the vocabulary of 0 to {self.vocab_size - 1}.",
-                    advice="Leave it out, or use a larger vocab_size.",
-                    option=name,
-                )
-            object.__setattr__(self, name, int(given))
-        rate: Any = self.dropout
-        if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
-            raise TokenloomError(
-                f"dropout must be at least 0 and below 1, not {rate!r}.", option="dropout"
-            )
-        object.__setattr__(self, "dropout", float(rate))
+        _convert(self, whole_number, *_GPT2.plain_fields)
+        _check_common(self, bos_token_id, eos_token_id)
         check_heads(self.n_embd, self.n_head, "n_embd", "n_head")
 
     @property
@@ -105,6 +96,173 @@ class GPT2Config:
         width = self.n_embd
         block = 12 * width**2 + 13 * width
         return (self.vocab_size + self.n_positions + 2) * width + self.n_layer * block
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's way to stretch rotary positions over a longer context than it was trained on."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+    def __post_init__(self) -> None:
+        _convert(self, _positive, "factor", "low_freq_factor", "high_freq_factor")
+        _convert(self, whole_number, "original_max_position_embeddings")
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise TokenloomError("high_freq_factor must be above low_freq_factor.")
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    """The size and the variant of a model of the Llama family, named as in transformers."""
+
+    vocab_size: int
+    max_position_embeddings: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float = NORM_EPSILON
+    tie_word_embeddings: bool = True
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    attention_bias: bool = False  # on queries, keys, values and attention's output
+    mlp_bias: bool = False
+    model_type: str = "llama"  # or "qwen2", which has biases on queries, keys and values alone
+    dropout: float = 0.0  # as in GPT-2, although transformers applies it to attention alone
+    _: KW_ONLY
+    bos_token_id: InitVar[int | None] = None  # as in `GPT2Config`
+    eos_token_id: InitVar[int | None] = None
+
+    def __post_init__(self, bos_token_id: int | None, eos_token_id: int | None) -> None:
+        for kind, check in (int, whole_number), (float, _positive), (bool, _boolean):
+            names = [one.name for one in fields(self) if one.type is kind]
+            _convert(self, check, *(name for name in names if name != "dropout"))
+        _check_common(self, bos_token_id, eos_token_id)
+        if self.rope_scaling is not None and not isinstance(self.rope_scaling, RopeScaling):
+            object.__setattr__(self, "rope_scaling", RopeScaling(**self.rope_scaling))  # as stored
+        if self.model_type not in ("llama", "qwen2"):
+            raise TokenloomError(f"model_type must be llama or qwen2, not {self.model_type!r}.")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise TokenloomError(
+                f"num_attention_heads is {self.num_attention_heads}, which is no multiple of "
+                f"num_key_value_heads, {self.num_key_value_heads}."
+            )
+        if self.head_dim % 2:
+            raise TokenloomError(
+                f"head_dim is {self.head_dim}, and rotary positions need an even number."
+            )
+
+    @property
+    def query_width(self) -> int:
+        return self.num_attention_heads * self.head_dim
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_value_heads * self.head_dim
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.attention_bias or self.model_type == "qwen2"
+
+    @property
+    def parameters(self) -> int:
+        """How many numbers a model of this size exports."""
+        width, inner = self.hidden_size, self.intermediate_size
+        block = width * (2 * self.query_width + 2 * self.key_width + 3 * inner + 2)
+        block += self.has_qkv_bias * (self.query_width + 2 * self.key_width)
+        block += self.attention_bias * width + self.mlp_bias * (2 * inner + width)
+        tables = 1 if self.tie_word_embeddings else 2
+        return (tables * self.vocab_size + 1) * width + self.num_hidden_layers * block
+
+
+def _convert(config: Any, check: Callable[[str, Any], Any], *names: str) -> None:
+    for name in names:
+        object.__setattr__(config, name, check(name, getattr(config, name)))
+
+
+def _positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise TokenloomError(f"{name} must be a number above 0, not {value!r}.", option=name)
+    return float(value)
+
+
+def _boolean(name: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise TokenloomError(f"{name} must be true or false, not {value!r}.", option=name)
+    return bool(value)
+
+
+def _check_common(config: Config, bos_token_id: int | None, eos_token_id: int | None) -> None:
+    """Check and set the special ids and the dropout, which every config has."""
+    for name, given in ("bos_token_id", bos_token_id), ("eos_token_id", eos_token_id):
+        if given is None:
+            continue
+        if whole_number(name, given, 0) >= config.vocab_size:
+            raise TokenloomError(
+                f"{name} is {given}, outside the vocabulary of 0 to {config.vocab_size - 1}.",
+                advice="Leave it out, or use a larger vocab_size.",
+                option=name,
+            )
+        object.__setattr__(config, name, int(given))
+    rate: Any = config.dropout
+    if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
+        raise TokenloomError(
+            f"dropout must be at least 0 and below 1, not {rate!r}.", option="dropout"
+        )
+    object.__setattr__(config, "dropout", float(rate))
+
+
+def _read_llama(given: Mapping[str, Any]) -> dict[str, Any]:
+    width, heads = (whole_number(n, given[n]) for n in ("hidden_size", "num_attention_heads"))
+    if others := [kind for kind in given.get("layer_types") or () if kind != "full_attention"]:
+        raise _not_implemented("layer_types", others[0], "'full_attention'")
+    biases = ("attention_bias", "mlp_bias") if given["model_type"] == "llama" else ()
+    return {
+        "model_type": given["model_type"],
+        "num_key_value_heads": given["num_key_value_heads"] or heads,
+        "head_dim": given.get("head_dim") or width // heads,
+        **{name: given.get(name, False) for name in biases},
+        **_read_rope(given),
+    }
+
+
+def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Read transformers 4's rope_theta and rope_scaling, or 5's rope_parameters, as 5 does."""
+    name = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
+    rope = given.get(name) or {}
+    if not isinstance(rope, Mapping) or any(isinstance(one, Mapping) for one in rope.values()):
+        raise _not_implemented(name, rope, "one set of parameters for all layers")
+    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+        raise _not_implemented("partial_rotary_factor", share, "1")
+    kind, scaling = rope.get("rope_type", rope.get("type", "default")), None
+    if kind == "llama3":
+        original = "original_max_position_embeddings"
+        values = {one.name: rope.get(one.name) for one in fields(RopeScaling)}
+        values[original] = (
+            given.get(original) or values[original] or given["max_position_embeddings"]
+        )
+        scaling = values
+    elif kind != "default":
+        raise _not_implemented(f"the rope_type of {name}", kind, "'default' and 'llama3'")
+    theta = rope.get("rope_theta", given.get("rope_theta", LlamaConfig.rope_theta))
+    return {"rope_theta": theta, "rope_scaling": scaling}
+
+
+def _not_implemented(option: str, value: Any, implemented: str) -> TokenloomError:
+    return TokenloomError(f"{option} is {value!r}, and this Llama implements only {implemented}.")
+
+
+def _write_llama(config: LlamaConfig) -> dict[str, Any]:
+    """Spell the rotary positions as transformers 4 does, which 5 and llama.cpp read too."""
+    names = ["head_dim", "rope_theta"]
+    names += ["attention_bias", "mlp_bias"] if config.model_type == "llama" else []
+    scaling = config.rope_scaling and {"rope_type": "llama3", **asdict(config.rope_scaling)}
+    return {name: getattr(config, name) for name in names} | {"rope_scaling": scaling}
 
 
 _GPT2 = Architecture(
@@ -128,13 +286,55 @@ _GPT2 = Architecture(
         "tie_word_embeddings": (True,),
     },
     derived={"n_inner": lambda config: 4 * config.n_embd},
+    write_special=lambda config: {"n_ctx": config.n_positions},  # for llama.cpp's converter
 )
 
-ARCHITECTURES = {known.model_type: known for known in [_GPT2]}
+_LLAMA = Architecture(
+    title="Llama",
+    model_type="llama",
+    transformers_class="LlamaForCausalLM",
+    config=LlamaConfig,
+    size_fields={
+        "layers": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "width": "hidden_size",
+        "context": "max_position_embeddings",
+    },
+    dropout_fields=("attention_dropout",),
+    fixed={"hidden_act": ("silu", "swish")},
+    unwritten={"partial_rotary_factor": (1, None), "rope_interleaved": (False, None)},
+    special_fields=(
+        "head_dim",
+        "rope_theta",
+        "rope_scaling",
+        "attention_bias",
+        "mlp_bias",
+        "model_type",
+    ),
+    read_special=_read_llama,
+    write_special=_write_llama,
+)
+
+_QWEN2 = replace(
+    _LLAMA,
+    title="Qwen2",
+    model_type="qwen2",
+    transformers_class="Qwen2ForCausalLM",
+    fixed={**_LLAMA.fixed, "use_sliding_window": (False,)},
+)
+
+ARCHITECTURES = {known.model_type: known for known in [_GPT2, _LLAMA, _QWEN2]}
 
 
 def architecture_of(config: Config) -> Architecture:
+    if isinstance(config, LlamaConfig):
+        return ARCHITECTURES[config.model_type]
     return next(known for known in ARCHITECTURES.values() if isinstance(config, known.config))
+
+
+def family_of(config: Config) -> str:
+    """Return the value of --architecture that describes the config."""
+    return "llama" if isinstance(config, LlamaConfig) else architecture_of(config).model_type
 
 
 def sizes_of(config: Config) -> Sizes:
@@ -157,11 +357,16 @@ def check_ids(ids: "NDArray[Any]", config: Config) -> None:
         )
 
 
-def new_config(vocab_size: int, context: int, shape: Shape) -> Config:
+def new_config(vocab_size: int, context: int, shape: Shape, architecture: str | None) -> Config:
     """Return the config of a model that starts from random weights."""
-    return GPT2Config(vocab_size, context, shape.width, shape.layers, shape.heads)
+    layers, heads, width = shape
+    if architecture != "llama":
+        return GPT2Config(vocab_size, context, width, layers, heads)
+    # Three matrices of 8/3 times the width hold as much as GPT-2's two of four times.
+    inner = -(-width // 24) * 64
+    return LlamaConfig(vocab_size, context, width, inner, layers, heads, heads, width // heads)
 
 
 def stored_config(fields: Mapping[str, Any]) -> Config:
     """Return the config whose fields a run or a .keras file has stored."""
-    return GPT2Config(**fields)
+    return (LlamaConfig if "model_type" in fields else GPT2Config)(**fields)

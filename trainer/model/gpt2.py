@@ -8,16 +8,16 @@ A .keras file finds each weight by the attribute names of these layers and by th
 `Block`, so those are part of its format.
 """
 
-import itertools
 import math
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tokenloom.trainer.model.attention import attend
 from tokenloom.trainer.model.backbone import VOCABULARY_MULTIPLE, Backbone, Context
 from tokenloom.trainer.model.config import GPT2Config
-from tokenloom.trainer.model.layers import Embedding, Layer, LayerNorm, Linear
+from tokenloom.trainer.model.layers import Embedding, Layer, LayerNorm, Linear, normal
 
 
 class Attention(Layer):
@@ -27,34 +27,22 @@ class Attention(Layer):
         # The keys' bias cancels in the softmax. Its gradient is rounding error alone, which Adam
         # would scale up to full steps that differ from one number of replicas to another.
         keys = range(self.width, 2 * self.width)
-        self.into = Linear(f"{name}.c_attn", _normal(rng, self.width, 3 * self.width), fixed=keys)
+        self.into = Linear(f"{name}.c_attn", normal(rng, self.width, 3 * self.width), fixed=keys)
         self.out = Linear(f"{name}.c_proj", _residual_normal(rng, self.width, config))
 
     def call(self, x: tf.Tensor, norm: LayerNorm, context: Context) -> tf.Tensor:
         batch, length = tf.shape(context.visible)[0], tf.shape(context.visible)[1]
-        size = self.width // self.heads
         query, key, value = (
-            tf.transpose(tf.reshape(part, [batch, length, self.heads, size]), [0, 2, 1, 3])
+            tf.reshape(part, [batch, length, self.heads, self.width // self.heads])
             for part in tf.split(self.into.of_normed(x, norm), 3, axis=-1)
         )
-        if context.cache is not None:
-            key, value = context.cache(self.name, key, value)
-        query *= size**-0.5
-        bands = []
-        for start, stop in _bands(None if context.cache else context.visible.shape[1]):
-            scores = tf.matmul(query[:, :, start:stop], key[:, :, :stop], transpose_b=True)
-            mask = tf.where(context.visible[:, None, start:stop, :stop], 0.0, -1e30)
-            shares = tf.nn.softmax(tf.cast(scores, tf.float32) + mask)
-            shares = context.dropout(shares, f"{self.name}.{start}")
-            bands.append(tf.matmul(tf.cast(shares, value.dtype), value[:, :, :stop]))
-        mixed = tf.concat(bands, axis=2)
-        return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, self.width]))
+        return self.out(attend(query, key, value, context, self.name))
 
 
 class FeedForward(Layer):
     def __init__(self, name: str, config: GPT2Config, rng: np.random.Generator) -> None:
         super().__init__(name)
-        self.into = Linear(f"{name}.c_fc", _normal(rng, config.n_embd, 4 * config.n_embd))
+        self.into = Linear(f"{name}.c_fc", normal(rng, config.n_embd, 4 * config.n_embd))
         self.out = Linear(f"{name}.c_proj", _residual_normal(rng, 4 * config.n_embd, config))
 
     def call(self, x: tf.Tensor, norm: LayerNorm) -> tf.Tensor:
@@ -84,9 +72,9 @@ class GPT2Backbone(Backbone):
         super().__init__(config, seed)
         # NumPy draws the weights, so they depend on the seed and not on the device or strategy.
         rng = np.random.default_rng(seed)
-        table = _normal(rng, config.vocab_size, config.n_embd)
+        table = normal(rng, config.vocab_size, config.n_embd)
         self.tokens = Embedding("wte", table, VOCABULARY_MULTIPLE)
-        self.positions = Embedding("wpe", _normal(rng, config.n_positions, config.n_embd))
+        self.positions = Embedding("wpe", normal(rng, config.n_positions, config.n_embd))
         self.blocks = [Block(f"h.{i}", config, rng) for i in range(config.n_layer)]
         self.final_norm = LayerNorm("ln_f", config.n_embd)
 
@@ -115,24 +103,8 @@ class GPT2Backbone(Backbone):
         return per_token * seq_len * (2 if self.recompute else self.sizes.layers)
 
 
-def _bands(length: int | None) -> list[tuple[int, int | None]]:
-    """Divide the queries into ranges. Each skips the later keys, which it could not see anyway.
-
-    Two bands save a quarter of attention's work and memory, and four save three eighths. More, or
-    bands of under 128 queries, gain nothing on a CPU and take longer to compile.
-    """
-    if length is None or length < 256:
-        return [(0, None)]
-    count = min(length // 128, 4)
-    return list(itertools.pairwise(length * i // count for i in range(count + 1)))
-
-
-def _normal(rng: np.random.Generator, *shape: int) -> NDArray[np.float32]:
-    return rng.standard_normal(shape, np.float32) * np.float32(0.02)
-
-
 def _residual_normal(
     rng: np.random.Generator, rows: int, config: GPT2Config
 ) -> NDArray[np.float32]:
     """Draw smaller weights, so that the sum of all blocks' outputs does not grow with depth."""
-    return _normal(rng, rows, config.n_embd) / np.float32(math.sqrt(2 * config.n_layer))
+    return normal(rng, rows, config.n_embd) / np.float32(math.sqrt(2 * config.n_layer))

@@ -167,15 +167,16 @@ def config_from(fields: dict[str, Any], name: str, path: Path | None = None) -> 
         kinds = listed((f'"{known}"' for known in ARCHITECTURES), "or")
         raise TokenloomError(f"{name} is not a {titles}: its model_type is {kind!r}, not {kinds}.")
     dropout = architecture.dropout_fields[-1]
-    if path and not fields.keys() >= {*architecture.integer_fields, *architecture.fixed, dropout}:
+    if path and not fields.keys() >= {*architecture.plain_fields, *architecture.fixed, dropout}:
         fields = load_with_transformers("AutoConfig", path).to_dict()
     try:
-        sizes = {size: fields[size] for size in architecture.integer_fields}
-        config = architecture.config(**sizes, dropout=fields[dropout])
+        plain = {name: fields[name] for name in architecture.plain_fields}
+        special = architecture.read_special(fields)
+        config = architecture.config(**plain | special, dropout=fields[dropout])
     except TokenloomError as error:
         raise error.at(name) from None
     derived = {size: (value(config), None) for size, value in architecture.derived.items()}
-    for option, allowed in {**architecture.fixed, **derived}.items():
+    for option, allowed in {**architecture.fixed, **architecture.unwritten, **derived}.items():
         if fields.get(option, allowed[0]) not in allowed:
             raise TokenloomError(
                 f"{name} sets {option} to {fields[option]!r}, and this {architecture.title} "
@@ -189,7 +190,8 @@ def _config_fields(config: Config) -> dict[str, Any]:
     return {
         "architectures": [architecture.transformers_class],
         "model_type": architecture.model_type,
-        **{size: getattr(config, size) for size in architecture.integer_fields},
+        **{name: getattr(config, name) for name in architecture.plain_fields},
+        **architecture.write_special(config),
         **{option: allowed[0] for option, allowed in architecture.fixed.items()},
         **dict.fromkeys(architecture.dropout_fields, config.dropout),
     }

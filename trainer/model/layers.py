@@ -1,6 +1,6 @@
 """The small layers that an architecture or a classifier's head is built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -8,7 +8,16 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tokenloom.trainer.model.ops import Operation, gelu, layer_norm, linear, unchanged
+from tokenloom.trainer.model.ops import (
+    Operation,
+    Pulled,
+    gelu,
+    layer_norm,
+    linear,
+    projections,
+    rms_norm,
+    unchanged,
+)
 
 
 class Layer(keras.layers.Layer):
@@ -78,3 +87,43 @@ class LayerNorm(Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return layer_norm(x, self.weight, self.bias)[0]
+
+
+class Projection(Layer):
+    """The weights of a linear map as PyTorch stores them, [out, in]. `project` applies them."""
+
+    def __init__(self, name: str, matrix: NDArray[np.float32], has_bias: bool) -> None:
+        super().__init__(name)
+        self.weight = self.parameter("weight", matrix)
+        self.bias = self.parameter("bias", np.zeros(len(matrix), np.float32)) if has_bias else None
+
+
+def project(
+    x: tf.Tensor, layers: Sequence[Projection], first: Operation = unchanged, *parameters: tf.Tensor
+) -> list[tf.Tensor]:
+    """Apply each layer to `first(x, *parameters)`, in the dtype policy's compute type."""
+    dtype = layers[0].compute_dtype
+    matrices = [tf.cast(layer.weight, dtype) for layer in layers]
+    results = projections(x, matrices, first, *map(tf.convert_to_tensor, parameters))
+    return [
+        result if layer.bias is None else result + tf.cast(layer.bias, dtype)
+        for layer, result in zip(layers, results, strict=True)
+    ]
+
+
+class RMSNorm(Layer):
+    def __init__(self, name: str, width: int, epsilon: float) -> None:
+        super().__init__(name)
+        self._epsilon = epsilon
+        self.weight = self.parameter("weight", np.ones(width, np.float32))
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return self.operation(x, self.weight)[0]
+
+    def operation(self, x: tf.Tensor, gain: tf.Tensor) -> Pulled:
+        return rms_norm(x, gain, self._epsilon)
+
+
+def normal(rng: np.random.Generator, *shape: int) -> NDArray[np.float32]:
+    """Draw first weights."""
+    return rng.standard_normal(shape, np.float32) * np.float32(0.02)

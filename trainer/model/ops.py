@@ -7,7 +7,7 @@ activations. `recomputed` does the same for a whole block.
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Any
@@ -96,6 +96,39 @@ def gelu(x: tf.Tensor) -> Pulled:
     return x * gate, pull_back
 
 
+def rms_norm(x: tf.Tensor, gain: tf.Tensor, epsilon: float) -> Pulled:
+    shrink = tf.math.rsqrt(_mean(tf.square(x)) + epsilon)
+    unit = x * shrink
+
+    def pull_back(up: tf.Tensor) -> list[tf.Tensor]:
+        to_unit = up * gain
+        return [(to_unit - unit * _mean(to_unit * unit)) * shrink, tf.reduce_sum(up * unit, 0)]
+
+    return unit * gain, pull_back
+
+
+def swiglu(gate: tf.Tensor, value: tf.Tensor) -> Pulled:
+    """Compute SiLU(gate) × value, in the gate's type."""
+    opening, wide = tf.sigmoid(gate), tf.cast(value, gate.dtype)
+    silu = gate * opening
+
+    def pull_back(up: tf.Tensor) -> list[tf.Tensor]:
+        return [up * wide * (opening + silu * (1 - opening)), tf.cast(up * silu, value.dtype)]
+
+    return silu * wide, pull_back
+
+
+def rotated(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:
+    """Turn pairs of channels by an angle each. A pair has a channel in either half of a head."""
+
+    def turn(x: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:
+        first, second = tf.split(tf.cast(x, tf.float32), 2, -1)
+        turned = tf.concat([first * cos - second * sin, second * cos + first * sin], -1)
+        return tf.cast(turned, x.dtype)
+
+    return tf.custom_gradient(lambda x: (turn(x, sin), lambda up: turn(up, -sin)))(x)
+
+
 def linear(
     x: tf.Tensor, matrix: tf.Tensor, first: Operation = unchanged, *parameters: tf.Tensor
 ) -> tf.Tensor:
@@ -120,6 +153,33 @@ def linear(
         return tf.matmul(operand(x, parameters)[0], matrix), backward
 
     return product(x, matrix, *parameters)
+
+
+def projections(
+    x: tf.Tensor, matrices: Sequence[tf.Tensor], first: Operation, *parameters: tf.Tensor
+) -> list[tf.Tensor]:
+    """As `linear`, for matrices of [out, in] that share their operand."""
+
+    def operand(x: tf.Tensor, parameters: Sequence[tf.Tensor]) -> Pulled:
+        result, pull_back = first(tf.cast(x, tf.float32), *parameters)
+        return tf.cast(result, matrices[0].dtype), pull_back
+
+    @tf.custom_gradient
+    def products(x: tf.Tensor, *others: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list]]:
+        own, parameters = others[: len(matrices)], others[len(matrices) :]
+
+        def backward(*ups: tf.Tensor) -> list[tf.Tensor]:
+            left, pull_back = operand(
+                x if first is unchanged else _after_gradient(x, ups[0]), parameters
+            )
+            parts = [tf.cast(part, tf.float32) for part in map(tf.matmul, ups, own)]
+            to_x, *rest = pull_back(sum(parts[1:], parts[0]))
+            return [tf.cast(to_x, x.dtype), *(_transposed_product(up, left) for up in ups), *rest]
+
+        left = operand(x, parameters)[0]
+        return [tf.matmul(left, matrix, transpose_b=True) for matrix in own], backward
+
+    return list(products(x, *matrices, *parameters))
 
 
 def recomputed(block: keras.layers.Layer, x: tf.Tensor, context: Any) -> tf.Tensor:

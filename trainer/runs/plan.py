@@ -9,7 +9,7 @@ from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.text.tokenizer import CHAT_TOKENS, FIM_TOKENS, Tokenizer
-from tokenloom.trainer.model.config import Config, new_config, sizes_of, stored_config
+from tokenloom.trainer.model.config import Config, family_of, new_config, sizes_of, stored_config
 from tokenloom.trainer.model.huggingface import ModelFiles
 from tokenloom.trainer.settings import TrainSettings
 
@@ -42,8 +42,11 @@ def make_plan(
     lead = lead_dataset(datasets)
     manifest = lead.manifest
     if init is None:
-        config = new_config(manifest.vocab_size, manifest.seq_len, settings.shape)
+        config = new_config(
+            manifest.vocab_size, manifest.seq_len, settings.shape, settings.architecture
+        )
     else:
+        _check_architecture(settings, init.config)
         _check_fits_model(lead, init, str(settings.init))
         # The dataset may add the tokens of chat or fill-in-the-middle to the model's vocabulary.
         grown = max(init.config.vocab_size, manifest.vocab_size)
@@ -104,6 +107,16 @@ def text_tokens(tokenizer: Tokenizer) -> dict[str, int]:
     """Return the part of a vocabulary that two tokenizers must share to count as the same."""
     added = {*FIM_TOKENS, *CHAT_TOKENS}
     return {token: id for token, id in tokenizer.vocabulary.items() if token not in added}
+
+
+def _check_architecture(settings: TrainSettings, config: Config) -> None:
+    if settings.architecture not in (None, family_of(config)):
+        raise TokenloomError(
+            f"--architecture is {settings.architecture}, and {settings.init} is a "
+            f"{family_of(config)} model.",
+            advice="Leave it out: --init brings its own.",
+            option="architecture",
+        )
 
 
 def _check_fits_model(dataset: Dataset, init: ModelFiles, name: str) -> None:

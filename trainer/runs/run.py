@@ -20,7 +20,7 @@ from tokenloom.base.options import differences
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.storage.base import scheme
-from tokenloom.trainer.model.config import sizes_of
+from tokenloom.trainer.model.config import family_of, sizes_of
 from tokenloom.trainer.model.huggingface import ModelFiles
 from tokenloom.trainer.runs import checkpoints, metrics
 from tokenloom.trainer.runs.checkpoints import Checkpoint
@@ -29,7 +29,8 @@ from tokenloom.trainer.runs.mirror import WorkingCopy
 from tokenloom.trainer.runs.plan import RunPlan, make_plan
 from tokenloom.trainer.settings import Custom, TrainSettings
 
-FORMAT = 2
+FORMAT = 3
+_GPT2_FORMAT = 2  # a run of GPT-2 has nothing newer, so earlier releases can resume it
 
 
 class MixturePart(NamedTuple):
@@ -112,9 +113,9 @@ class Run:
         out: str,
     ) -> Self:
         phase = Phase.of(0, (part._replace(number=number) for number, part in enumerate(parts)))
-        return cls(
-            _given(settings, custom), plan, _named(parts), [phase], _init_paths(settings, out)
-        )
+        version = _GPT2_FORMAT if family_of(plan.config) == "gpt2" else FORMAT
+        given, init_paths = _given(settings, custom), _init_paths(settings, out)
+        return cls(given, plan, _named(parts), [phase], init_paths, version)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -147,6 +148,7 @@ class Run:
         TrainSettings.check_stored(self.settings)
         TrainSettings.check_stored({"optimizer": self.plan.optimizer})
         chosen = vars(self.plan) | self._defaults() | {"dropout": self.plan.config.dropout}
+        chosen["architecture"] = family_of(self.plan.config)
         given = {name: self.settings[name] for name in chosen.keys() & self.settings.keys()}
         if isinstance(self.settings["learning_rate"], str):  # it describes the user's schedule
             del given["learning_rate"]
@@ -192,6 +194,11 @@ class Run:
         for name, value in self._defaults().items():
             if stored[name] in (None, value) and wanted[name] == value:
                 stored[name] = value  # spelling out a default changes nothing
+        family = family_of(self.plan.config)
+        if (settings.architecture or (family if settings.init else "gpt2")) == family:
+            del wanted["architecture"]  # it is the same, whether or not it is spelled out
+        else:
+            stored["architecture"] = family
         if set(self.init_paths) & set(_init_paths(settings, out)):
             stored["init"] = wanted["init"]
         if changes := differences(stored, wanted) + self._changed_data(parts):

@@ -1,4 +1,4 @@
-"""Train a GPT-2 on a dataset, from scratch or from existing weights.
+"""Train a GPT-2 or a Llama on a dataset, from scratch or from existing weights.
 
 The same command again resumes an interrupted run, and a larger --steps extends a finished one.
 """
