@@ -1,13 +1,14 @@
 """Everything that a stage needs to know about the job. It is sent to every worker."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import orjson
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.augment import Augmentation
+from tokenloom.pipeline.augment.sampling import Ngram
 from tokenloom.pipeline.cleaning import Cleaning
 from tokenloom.pipeline.dataset import Manifest, dedup_index
 from tokenloom.pipeline.dataset.verify import verified_ngram_texts
@@ -17,7 +18,7 @@ from tokenloom.pipeline.storage.base import WORK, Storage
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 
 _loaded: dict[str, Tokenizer] = {}  # the last one used, by its file's name, which holds its digest
-_taught: dict[object, Augmentation] = {}  # likewise, by all that decides its copies
+_taught: dict[object, Any] = {}  # likewise `ngram`, by its texts' checksum and its parameters
 
 
 class Fault(NamedTuple):
@@ -120,12 +121,18 @@ def shared_tokenizer(storage: Storage, name: str) -> Tokenizer:
 
 
 def shared_augmentation(job: Job, name: str, checksum: str | None) -> Augmentation:
-    """Return the job's augmentation, with `ngram` taught from this file, once per process."""
+    """Return the job's augmentation, which keeps what `rewrite` is answered beside the dataset.
+
+    `ngram` is taught from the file `name`, once per process.
+    """
+    augmentation = replace(job.augmentation, storage=job.storage)
     if checksum is None:
-        return job.augmentation
-    key = checksum, job.augmentation.descriptions, job.augmentation.copies, job.augmentation.seed
-    if (taught := _taught.get(key)) is None:
+        return augmentation
+    # Only `ngram` is reused. Another step may differ in what no description has, such as a URL.
+    steps = augmentation.text_steps
+    at = next(at for at, step in enumerate(steps) if isinstance(step, Ngram))
+    if (sampler := _taught.get(key := (checksum, steps[at]))) is None:
         _taught.clear()
         texts = verified_ngram_texts(job.storage, name, checksum)
-        taught = _taught[key] = job.augmentation.taught(texts)
-    return taught
+        sampler = _taught[key] = augmentation.taught(texts).text_steps[at]
+    return replace(augmentation, text_steps=(*steps[:at], sampler, *steps[at + 1 :]))

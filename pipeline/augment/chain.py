@@ -1,7 +1,8 @@
 """The chain of augmenters: what each --augment value means, and how copies are made with them.
 
 A copy passes through the text steps in order, and then through the token steps. Its randomness
-follows from the seed, its original's text and its number, and from nothing else.
+follows from the seed, its original's text and its number, and from nothing else. What a language
+model answers to `rewrite` need not, so its answers are kept.
 """
 
 import re
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from xxhash import xxh3_128_intdigest
+from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
 from tokenloom.base.errors import TokenloomError, did_you_mean, listed
 from tokenloom.base.options import keyword
@@ -27,11 +28,13 @@ from tokenloom.pipeline.augment.characters import (
     Typo,
 )
 from tokenloom.pipeline.augment.documents import Crop, ParagraphShuffle, SentenceShuffle
+from tokenloom.pipeline.augment.rewrite import CUT_OFF, EMPTY, Draft, Rewrite
 from tokenloom.pipeline.augment.sampling import SAMPLE_BYTES, Ngram, Sampler
 from tokenloom.pipeline.augment.substitute import Substitute
 from tokenloom.pipeline.augment.tokens import Fim, Piece, Resegment
 from tokenloom.pipeline.augment.words import Spacing, WordDelete, WordSwap
 from tokenloom.pipeline.batch import BATCH_BYTES, DocumentBatch
+from tokenloom.pipeline.storage.base import Storage
 from tokenloom.pipeline.text.tokenizer import Ids, Tokenizer
 from tokenloom.pipeline.text.vocabulary import learn_bpe
 from tokenloom.pipeline.usercode.load import UserCode, blame, find_code, names_code
@@ -53,7 +56,7 @@ TEXT_AUGMENTERS: tuple[type[TextAugmenter], ...] = (
     ParagraphShuffle,
     Crop,
 )
-_KINDS: list[type[BuiltIn]] = [*TEXT_AUGMENTERS, Ngram, Fim, Resegment]
+_KINDS: list[type[BuiltIn]] = [*TEXT_AUGMENTERS, Ngram, Rewrite, Fim, Resegment]
 BUILT_IN = {kind.name: kind for kind in _KINDS}
 
 
@@ -70,13 +73,25 @@ class UserAugmenter:
             for text, rng in zip(batch.texts, rngs, strict=True):
                 copies.append(_checked(function(text, rng)))
         except (Exception, SystemExit) as error:
-            source, line = batch.column("source")[len(copies)], batch.lines[len(copies)]
-            place = source if line is None else f"{source}, line {line}"
-            raise blame(self.code.name, f"on {place}", error) from error
+            raise blame(self.code.name, f"on {_places(batch)[len(copies)]}", error) from error
         return copies
 
     def __str__(self) -> str:
         return f"{self.code}:p={self.p}"
+
+
+def _places(batch: DocumentBatch) -> list[str]:
+    pairs = zip(batch.column("source"), batch.lines, strict=True)
+    return [source if line is None else f"{source}, line {line}" for source, line in pairs]
+
+
+def _drafts(originals: DocumentBatch, texts: Sequence[str], variants: Sequence[int]) -> list[Draft]:
+    # A conversation's turn comes with the hash of the whole conversation.
+    if "hash" in originals.columns:
+        hashes = originals.column("hash")
+    else:
+        hashes = [xxh3_128_digest(text.encode()) for text in originals.texts]
+    return list(map(Draft, texts, variants, hashes, _places(originals)))
 
 
 def _checked(text: Any) -> str:
@@ -97,7 +112,8 @@ def parse(spec: Any) -> BuiltIn | UserAugmenter:
     try:
         built = kind(**values, spell=keyword)  # type: ignore[arg-type]
     except TokenloomError as error:
-        raise error.at(f"--augment {spec}") from None
+        # A URL may be refused for holding a password.
+        raise error.at(f"--augment {name if kind is Rewrite else spec}") from None
     return built if name in BUILT_IN else UserAugmenter(find_code(name), built.p)
 
 
@@ -171,10 +187,11 @@ class Copies:
 class Augmentation:
     """All of the --augment steps, and how many copies to make with them."""
 
-    text_steps: tuple[TextAugmenter | UserAugmenter | Ngram | Sampler, ...]
+    text_steps: tuple[TextAugmenter | UserAugmenter | Ngram | Sampler | Rewrite, ...]
     token_steps: tuple[Fim | Resegment, ...]
     copies: int
     seed: int
+    storage: Storage | None = None  # where `rewrite` keeps its answers, if anywhere
 
     @classmethod
     def from_specs(cls, specs: Sequence[Any], copies: int, seed: int) -> Self:
@@ -185,7 +202,9 @@ class Augmentation:
         fims = [step for step in steps if isinstance(step, Fim)]
         return cls(
             tuple(
-                step for step in steps if isinstance(step, TextAugmenter | UserAugmenter | Ngram)
+                step
+                for step in steps
+                if isinstance(step, TextAugmenter | UserAugmenter | Ngram | Rewrite)
             ),
             (*fims, *(step for step in steps if isinstance(step, Resegment))),
             copies,
@@ -205,6 +224,11 @@ class Augmentation:
     def samples(self) -> bool:
         """Whether `ngram` is among the steps. No copy can then be made before `taught`."""
         return any(isinstance(step, Ngram | Sampler) for step in self.text_steps)
+
+    @property
+    def rewrites(self) -> bool:
+        """Whether `rewrite` is among the steps, so that a copy may cost a request."""
+        return any(isinstance(step, Rewrite) for step in self.text_steps)
 
     def taught(self, texts: Iterable[str]) -> Self:
         """Let `ngram` learn from the first of these texts, up to its limit."""
@@ -232,7 +256,7 @@ class Augmentation:
     def copy_of(self, text: str, variant: int, place: str) -> str | None:
         """Return one copy after the text steps alone, or None if one of them discards it."""
         batch = DocumentBatch([text], {"source": [place]})
-        return self._rewritten(batch, [self._rng(text.encode(), variant)])[0][0]
+        return self._rewritten(batch, [variant], [self._rng(text.encode(), variant)])[0][0]
 
     def first_copies(self, texts: Sequence[str]) -> list[str]:
         """Return each text's first copy after the text steps, or the text if they discard it."""
@@ -248,7 +272,7 @@ class Augmentation:
         """Return one copy after all steps, with a bar between tokens if they were resegmented."""
         tokenizer, rng = self.fitted(tokenizer), self._rng(text.encode(), variant)
         batch = DocumentBatch([text], {"source": ["a document"]})
-        changed = self._rewritten(batch, [rng])[0][0] or ""
+        changed = self._rewritten(batch, [variant], [rng])[0][0] or ""
         (ids,) = tokenizer.encode_batch([changed.encode()])
         pieces = self._as_tokens(changed, ids, tokenizer, row_length, rng)
         if not any(isinstance(step, Resegment) for step in self.token_steps):
@@ -264,7 +288,7 @@ class Augmentation:
         """
         result = Copies()
         result.counts["discarded"] = len(ids) * self.copies
-        for made in self.text_copies(documents):
+        for made in self.text_copies(documents, result.counts):
             result.counts["discarded"] -= len(made)
             encoded = tokenizer.encode_batch([copy.text for copy in made])
             for (owner, variant, copy, is_sampled, rng), plain in zip(made, encoded, strict=True):
@@ -283,10 +307,17 @@ class Augmentation:
         return result
 
     def judge(self, counts: Counter[str]) -> None:
-        """Warn if most copies were the same as their originals."""
-        if counts["unchanged"] * 2 > counts.total():
+        """Warn if most copies were the same as their originals, or many answers of no use."""
+        made = counts["kept"] + counts["unchanged"] + counts["discarded"]
+        if (counts[EMPTY] + counts[CUT_OFF]) * 10 > made:
             warn(
-                f"{counts['unchanged']:,} of {counts.total():,} copies equalled their original and "
+                f"rewrite discarded {counts[CUT_OFF]:,} cut-off and {counts[EMPTY]:,} empty "
+                "answers.\nRaise its max_tokens, or try another model or prompt with tokenloom "
+                "preview."
+            )
+        if counts["unchanged"] * 2 > made:
+            warn(
+                f"{counts['unchanged']:,} of {made:,} copies equalled their original and "
                 "were dropped.\nRaise the rate or p, or choose an augmenter that suits the text: "
                 "--augment noise works in any script."
             )
@@ -297,11 +328,13 @@ class Augmentation:
         words = b"".join(n.to_bytes(-(-n.bit_length() // 32) * 4 or 4, "little") for n in numbers)
         return np.random.default_rng(np.frombuffer(words, "<u4"))
 
-    def text_copies(self, documents: DocumentBatch) -> Iterator[list[_Copy]]:
+    def text_copies(
+        self, documents: DocumentBatch, counts: Counter[str] | None = None
+    ) -> Iterator[list[_Copy]]:
         """Yield the copies that the text steps keep: all first copies, then all second ones.
 
         The steps get about BATCH_BYTES a call. Decoded text can take four times that memory, and
-        `ngram` is slow on much less.
+        `ngram` is slow on much less. The answers that `rewrite` discards are added to `counts`.
         """
         # A copy's generator takes more memory than a short text does.
         sizes = np.fromiter(map(len, documents.texts), np.int64).clip(BATCH_BYTES >> 15)
@@ -311,7 +344,7 @@ class Augmentation:
             batch = documents.take(owners)
             rngs = list(map(self._rng, batch.texts, variants))
             batch.texts = list(map(bytes.decode, batch.texts))
-            texts, sampled = self._rewritten(batch, rngs)
+            texts, sampled = self._rewritten(batch, variants, rngs, counts)
             yield [
                 _Copy(owners[at], variants[at], text.encode(), at in sampled, rngs[at])
                 for at, text in enumerate(texts)
@@ -319,7 +352,11 @@ class Augmentation:
             ]
 
     def _rewritten(
-        self, batch: DocumentBatch, rngs: Sequence[np.random.Generator]
+        self,
+        batch: DocumentBatch,
+        variants: Sequence[int],
+        rngs: Sequence[np.random.Generator],
+        counts: Counter[str] | None = None,
     ) -> tuple[list[str | None], set[int]]:
         """Pass the batch through the text steps. A copy that one of them discards becomes None.
 
@@ -338,7 +375,12 @@ class Augmentation:
             if isinstance(step, Sampler):
                 sampled.update(chosen)
             given = DocumentBatch([texts[at] for at in chosen], batch.columns_at(chosen))
-            copies = step.apply(given, [rngs[at] for at in chosen])
+            if isinstance(step, Rewrite):
+                drafts = _drafts(batch.take(chosen), given.texts, [variants[at] for at in chosen])
+                tally = Counter[str]() if counts is None else counts
+                copies = step.rewritten(drafts, self.seed, self.storage, tally)
+            else:
+                copies = step.apply(given, [rngs[at] for at in chosen])
             for at, copy in zip(chosen, copies, strict=True):
                 texts[at] = None if not copy or copy.isspace() else copy
         return texts, sampled

@@ -17,6 +17,8 @@ def anchored(key: str, value: str, folder: Path) -> str:
     def anchor(path: str) -> str:
         return os.path.normpath(folder / os.path.expanduser(path))
 
+    if key == "prepare.augment" and value.startswith("rewrite:"):
+        return re.sub(r"([:,]\s*prompt\s*=\s*)([^,]+)", lambda m: m[1] + anchor(m[2]), value)
     if "://" in value or value == "-":  # not `scheme`: an augmenter has its URL in the middle
         return value
     if key == "prepare.augment":

@@ -1,0 +1,86 @@
+"""The answers that `--augment rewrite` has paid for, kept beside the dataset.
+
+Each answer is a file, written as it arrives and never replaced. So a killed job loses only the
+requests that were under way, and two workers that ask the same question use the same answer. A
+name begins with its document's hash, as the index has it, so one document's answers can be deleted.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import orjson
+
+from tokenloom.base.errors import TokenloomError, check_format
+from tokenloom.pipeline.storage.base import WORK, Storage
+
+FORMAT = 1
+FOLDER = "rewrites"
+_NAME = re.compile(rf"{FOLDER}/[0-9a-f]{{2}}/[0-9a-f]{{32}}-[0-9a-f]{{32}}\.json")
+_asking = threading.Lock()
+
+
+class Answer(NamedTuple):
+    text: str
+    cut_off: bool
+
+
+def name_of(document: bytes, request: bytes) -> str:
+    """Name an answer by the hashes of the original document and of the request."""
+    return f"{FOLDER}/{document[:1].hex()}/{document.hex()}-{request.hex()}.json"
+
+
+def read(storage: Storage, name: str) -> Answer | None:
+    try:
+        fields = dict(orjson.loads(storage.read(name)))
+        check_format(storage.path(name), fields.pop("format"), FORMAT)
+        answer = Answer(**fields)
+        if isinstance(answer.text, str) and isinstance(answer.cut_off, bool):
+            return answer
+    except FileNotFoundError:
+        return None
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise TokenloomError(
+        f"{storage.path(name)} is damaged.", advice="Delete it, and its request is sent again."
+    )
+
+
+def keep(storage: Storage, name: str, answer: Answer) -> Answer:
+    """Store an answer, and return the one that counts: another worker's, if that came first."""
+    data = orjson.dumps({"format": FORMAT, **answer._asdict()}, option=orjson.OPT_APPEND_NEWLINE)
+    return answer if storage.create({name: data}) else read(storage, name) or answer
+
+
+@contextlib.contextmanager
+def turn_to_ask(storage: Storage) -> Iterator[None]:
+    """Let one worker ask at a time, so that a limit on requests holds for the whole job.
+
+    A bucket has no lock that is cheap enough, so there only the threads of a process take turns.
+    """
+    if storage.is_remote:
+        with _asking:
+            yield
+        return
+    os.makedirs(storage.path(WORK), exist_ok=True)
+    folder = os.open(storage.path(WORK), os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def copy(source: Storage, target: Storage) -> None:
+    """Give another dataset the answers that it lacks."""
+    names = sorted(_listed(source) - _listed(target))
+    source.each(lambda name: target.create({name: source.read(name)}), names)
+
+
+def _listed(storage: Storage) -> set[str]:
+    folders = storage.each(storage.names, storage.names(FOLDER))
+    return {name for names in folders for name in names if _NAME.fullmatch(name)}
