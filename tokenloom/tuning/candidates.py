@@ -10,6 +10,7 @@ from tokenloom.recipe.load import Recipe
 from tokenloom.recipe.suggest.mix import Mix, odds_times, usual_edits
 from tokenloom.recipe.write import Choice
 from tokenloom.trainer.settings import Shape, parse_shares
+from tokenloom.tuning.rewriting import is_rewrite, rewrites_of
 
 _HEAD_WIDTH = 32
 _FEW_SAMPLED = 0.15  # below this share of the rows, none at all is tried too
@@ -92,7 +93,9 @@ Move = Callable[[Candidate], Iterator[Change]]
 def _mix_of(recipe: Recipe) -> Mix:
     specs, copies, train = recipe.prepare.augment, recipe.prepare.copies or 0, recipe.train
     steps = {spec: parse(spec) for spec in specs}
-    edits = tuple(spec for spec in specs if not isinstance(steps[spec], Ngram))
+    others = (spec for spec in specs if not is_rewrite(spec) and not isinstance(steps[spec], Ngram))
+    # Rewriting comes first. After an edit, every copy of every trial would be a new request.
+    edits = (*rewrites_of(recipe), *others)
     ngram = next((step for step in steps.values() if isinstance(step, Ngram)), Ngram(p=0))
     own = [f"{k}={v}" for k, v in vars(ngram).items() if k != "p" and v != getattr(Ngram, k)]
     weights = [1, copies * (1 - ngram.p), copies * ngram.p]
@@ -192,11 +195,21 @@ def _with_rate_times(spec: str, factor: float) -> str:
     return f"{name}:" + ",".join([f"rate={min(rate * factor, 1):g}", *others])
 
 
+def _no_rewriting(now: Candidate) -> Iterator[Change]:
+    """Where nothing else augments, the baseline is this trial."""
+    others = [spec for spec in now.mix.edits if not is_rewrite(spec)]
+    if others and len(others) < len(now.mix.edits):
+        yield from _edited(now, others, "without rewrite")
+    elif not others and now.mix.edited and now.mix.sampled:
+        mix = now.mix._replace(edits=(), edited=0.0)
+        yield Change("augment", "without rewrite", now._replace(mix=mix))
+
+
 def _fewer_edits(now: Candidate) -> Iterator[Change]:
     for spec in now.mix.edits:
         others = [other for other in now.mix.edits if other != spec]
         # `fim` teaches a skill, and is not there for the score.
-        if others and not spec.startswith("fim"):
+        if others and not spec.startswith("fim") and not is_rewrite(spec):
             yield from _edited(now, others, f"without {spec}")
 
 
@@ -216,6 +229,7 @@ def _edited(now: Candidate, edits: Sequence[str], label: str) -> Iterator[Change
 # There may be time for only a few moves, so the likeliest and the cheapest come first.
 PLAIN_MOVES = [_steps, _weight_decay, _learning_rate, _dropout, _vocabulary, _size]
 AUGMENTED_MOVES = [
+    _no_rewriting,  # It costs the user the most, so it is the first to be judged.
     _sampled,
     _weight_decay,
     _edited_share,

@@ -2,7 +2,7 @@
 
 The recipe's inputs are read, cleaned and split once. Every trial prepares those documents again in
 its own way, so all are scored on the same validation text. Only one dataset and one run exist at a
-time.
+time. The answers to `rewrite` stay in that dataset's folder from trial to trial.
 """
 
 import contextlib
@@ -20,9 +20,10 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Diverged, TokenloomError, check_format
 from tokenloom.base.progress import duration, say
-from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.dataset import Dataset, rewrites
 from tokenloom.pipeline.prepare import prepare
 from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.recipe.load import Recipe
 from tokenloom.trainer.devices.startup import import_tensorflow, retain_freed_memory
 from tokenloom.trainer.devices.topology import choose
@@ -31,9 +32,10 @@ from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.plan import RunPlan, make_plan
 from tokenloom.trainer.train import train
 from tokenloom.tuning.candidates import Candidate
+from tokenloom.tuning.rewriting import for_every_copy, rewrites_of
 
 FORMAT = 1
-SCORES = "scores.json"
+SCORES, DATASET = "scores.json", "dataset"
 # A short trial would not get through more training text, and scores more validation text slowly.
 _MOST_BYTES = {"train": 20_000_000, "val": 200_000}
 _EVALUATIONS = 5  # in a trial, whose score is the best of them
@@ -51,12 +53,16 @@ class Trials:
         self._recipe, self._folder = recipe, folder
         self.seq_len, self.batch_size = recipe.prepare.seq_len, recipe.train.batch_size
         self._prepared: tuple[PrepareSettings, str] | None = None
+        self.storage = absolute_storage(str(folder / DATASET))
+        self._rewrites = rewrites_of(recipe)
         source = self._read_inputs()
         self.texts = {split: self._extract(source, split) for split in _MOST_BYTES}
         self._write_texts("half", self.texts["train"][::2])
         self.training_bytes = int(source.totals("train")["text_bytes"])
 
         given = {key: value for key, value in recipe.values.items() if key != "out"}
+        if self._rewrites:  # a prompt may change while its path stays
+            given["rewrites"] = list(map(str, self._rewrites.values()))
         self._identity = xxh3_64_hexdigest(ascii((given, source.fingerprint)).encode())
         self._scores: dict[str, list[Any]] = {}  # bits per byte, seconds and working seconds
         self._setup_seconds: float | None = None
@@ -75,6 +81,15 @@ class Trials:
         from tokenloom.trainer.loop.reuse import MOST_STEPS, Learners
 
         self._learners, self.most_steps = Learners(), MOST_STEPS
+
+    def fetch_rewrites(self) -> None:
+        """Get the answers that trials need, so that no trial's time includes waiting for them."""
+        if self._rewrites:
+            say("Rewriting the training text, once for all trials.")
+            rewrites.copy(absolute_storage(self._recipe.dataset), self.storage)
+            copies = max(step.versions or 1 for step in self._rewrites.values())
+            values = {"augment": for_every_copy(list(self._rewrites)), "copies": copies}
+            self._dataset(values | {"tokenizer": "bytes"}, "train", is_quiet=False)
 
     def budget(self, seconds: float, setup_seconds: float) -> float:
         """Return the time for trials. A resumed search must get the same as the first did."""
@@ -135,15 +150,16 @@ class Trials:
         lines = metrics.read(run)
         return min(line.get("val_bits_per_byte", math.inf) for line in lines), lines[-1]["seconds"]
 
-    def _dataset(self, values: dict[str, Any], text: str) -> Dataset:
-        given, out = self._recipe.prepare, self._folder / "dataset"
+    def _dataset(self, values: dict[str, Any], text: str, is_quiet: bool = True) -> Dataset:
+        given, out = self._recipe.prepare, self._folder / DATASET
         kept = {name: getattr(given, name) for name in ("tokenizer", "seq_len", "seed", "workers")}
         val = (str(self._folder / "val.jsonl"),)
         settings = PrepareSettings(**kept | values, val=val, dedup="off")
         if self._prepared != (settings, text):
             self._prepared = None
-            shutil.rmtree(out, ignore_errors=True)
-            with _quietly():
+            for path in set(out.glob("*")) - {out / rewrites.FOLDER}:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            with _quietly() if is_quiet else contextlib.nullcontext():
                 prepare([str(self._folder / f"{text}.jsonl")], str(out), settings)
             self._prepared = settings, text
         return Dataset.open(out)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline.dataset import rewrites
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.text.ngram import NgramModel
 from tokenloom.recipe.keys import SECTIONS
@@ -16,8 +17,9 @@ from tokenloom.recipe.write import Choice, create, lines, opening, out_of
 from tokenloom.report.page import check_page_path, write_page
 from tokenloom.tuning.candidates import Candidate
 from tokenloom.tuning.findings import Findings
+from tokenloom.tuning.rewriting import is_rewrite
 from tokenloom.tuning.search import Search
-from tokenloom.tuning.trials import SCORES, Trials
+from tokenloom.tuning.trials import DATASET, SCORES, Trials
 
 _NGRAM_CHARACTERS = 5_000_000  # the most that the n-gram model counts, to bound its memory
 # The tuned recipe drops these, unless it gives them anew. It needs a dataset of its own.
@@ -39,6 +41,12 @@ def page_of(file: str) -> Path:
 def tune(recipe: Recipe, file: str, seconds: float, augment: bool) -> Findings:
     """Search for this many seconds, and write the best recipe to `file`."""
     began = time.monotonic()
+    if recipe.prepare.chat:
+        raise TokenloomError(
+            "tune cannot search a recipe with prepare.chat: its trials train on plain text.",
+            advice="Run the recipe with other settings, by --set, and score each model with "
+            "tokenloom eval --chat.",
+        )
     check_page_path(str(page_of(file)), "other.yaml")
     # It is hidden, so that it is not read as input where the recipe lies among the text.
     folder = Path(file).with_name(f".{Path(file).name}.trials")
@@ -46,12 +54,15 @@ def tune(recipe: Recipe, file: str, seconds: float, augment: bool) -> Findings:
         try:
             trials = Trials(recipe, folder)
         except TokenloomError:
-            if not (folder / SCORES).exists():
+            if not (folder / SCORES).exists() and not (folder / DATASET / rewrites.FOLDER).exists():
                 shutil.rmtree(folder)
             raise
         start = Candidate.of(recipe, trials.plan.learning_rate)
         ngram_bits = _ngram_bits(trials)
-        search = Search(trials, start, trials.budget(seconds, time.monotonic() - began), augment)
+        budget = trials.budget(seconds, time.monotonic() - began)
+        if augment:
+            trials.fetch_rewrites()
+        search = Search(trials, start, budget, augment)
         search.run()
         held_out = sum(len(text.encode()) for text in trials.texts["val"])
         findings = Findings(search, ngram_bits, held_out)
@@ -63,6 +74,9 @@ def tune(recipe: Recipe, file: str, seconds: float, augment: bool) -> Findings:
         reach = min(max(*gains, 0.01), 0.1)
         write_page(page_of(file), "tune", Path(file).name, findings=findings, reach=reach)
         epochs = trials.epochs(findings.chosen, trials.training_bytes)
+        if findings.chosen.mix.edited and any(map(is_rewrite, findings.chosen.mix.edits)):
+            dataset = Path(file).parent / out_of(file) / "dataset"
+            rewrites.copy(trials.storage, open_storage(str(dataset)))
         create(Path(file), _recipe_text(recipe, file, findings, epochs))
         shutil.rmtree(folder)
     return findings

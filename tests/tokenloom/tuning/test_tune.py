@@ -1,10 +1,16 @@
 import os
+import re
+import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from tokenloom.pipeline.prepare import prepare
 from tokenloom.recipe.load import load_recipe
 from tokenloom.tuning.trials import Trials
+
+LANGUAGE_MODEL = Path(__file__).parents[2] / "pipeline/augment/language_model.py"
 
 RECIPE = """\
 out: out
@@ -94,3 +100,34 @@ def test_real_trials_give_a_recipe_that_runs_and_can_be_tuned_further_with_init(
     command("tune", "r.yaml", "--out", "u.yaml", "--minutes", 0, *(f"--set={c}" for c in changes))
     further = load_recipe("u.yaml")
     assert further.train.init == further.prepare.tokenizer == os.path.abspath("t-out/model")
+
+
+def test_a_recipe_of_conversations_is_refused(command):
+    words = ("tune", "r.yaml", "--out", "t.yaml", "--set=prepare.chat=true")
+    words += ("--set=prepare.augment=null",)
+    assert "cannot search a recipe with prepare.chat" in command(*words, status=1).err
+
+
+@pytest.mark.slow
+def test_rewriting_is_judged_and_paid_for_once(command, monkeypatch, sentences):
+    def run(trials, candidate, seed, text):
+        if len(prepared) < 3 and candidate.mix.edited and candidate.mix not in prepared:
+            prepared.append(candidate.mix)
+            choices = candidate.prepare_choices(epochs=10 * len(prepared))
+            trials._dataset({key: value for key, value, _ in choices}, text)
+        return 3.0 - any("rewrite" in spec for spec in candidate.mix.edits), 1e-3
+
+    prepared = []
+    monkeypatch.setattr(Trials, "_run", run)
+    with runpy.run_path(str(LANGUAGE_MODEL))["serving"]() as model:
+        spec = f"{model.spec},p=0.9"
+        Path("r.yaml").write_text(
+            RECIPE.replace('own.py:shout, "ngram:order=4,p=0.5"', f'typo, "{spec}"')
+        )
+        shown = command("tune", "r.yaml", "--out", "t.yaml", "--minutes", 10).out
+        tuned = load_recipe("t.yaml")
+        dataset = prepare(tuned.inputs, tuned.dataset, tuned.prepare).dataset
+    assert re.search(r"without rewrite +3.0000 +\+50.0%", shown) and len(prepared) == 3
+    assert tuned.prepare.augment == (f"{spec},versions=2", "typo")
+    held_out = {document["text"] for document in dataset.documents("val")}
+    assert held_out and Counter(model.texts) == dict.fromkeys(set(sentences[:20]) - held_out, 2)
