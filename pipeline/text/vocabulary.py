@@ -10,6 +10,8 @@ from tokenloom.pipeline.text.tokenizer import END_OF_TEXT, FIM_TOKENS, Tokenizer
 SAMPLE_BYTES = 32_000_000  # a vocabulary is learned from at most this much text
 
 # GPT-2's own pattern would split a letter from its combining marks, and so every Hindi syllable.
+# This one must stay as it is: llama.cpp knows it, as Qwen 3.5's, and `text_dataset` learns anew on
+# every call, so that weights which were saved with its ids depend on it.
 _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

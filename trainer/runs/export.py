@@ -1,14 +1,17 @@
 """Putting a model's files where the user asked, without harming what is there."""
 
+import contextlib
 import filecmp
 import os
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import Storage, scheme
+from tokenloom.pipeline.storage.gcs import mapped
 from tokenloom.trainer.model import huggingface
 from tokenloom.trainer.runs.checkpoints import sync
 from tokenloom.trainer.runs.locate import locate
@@ -16,13 +19,23 @@ from tokenloom.trainer.runs.mirror import scratch_folder
 
 MARKER = ".tokenloom-export"  # lists the files that a later export may replace
 _PARTIAL = ".tokenloom-partial"
+_GGUF_MAGIC = b"GGUF"
+
+
+def is_gguf(out: str | os.PathLike[str]) -> bool:
+    return os.fspath(out).lower().endswith(".gguf")
 
 
 def export(model_name: str, out: str | os.PathLike[str]) -> None:
-    """Make `out` a folder that transformers loads. Needs no TensorFlow.
+    """Make `out` a folder that transformers loads, or NAME.gguf a file that llama.cpp loads.
 
-    A checkpoint is such a folder already, so this is a copy without the optimizer's state.
+    A checkpoint is such a folder already, so that is a copy without the optimizer's state. Neither
+    needs TensorFlow.
     """
+    if is_gguf(out):
+        from tokenloom.trainer.runs.gguf import write_gguf
+
+        return _publish_gguf(os.fspath(out), partial(write_gguf, locate(model_name)))
     files = locate(model_name).files()
 
     def copy(folder: Path) -> None:
@@ -106,3 +119,51 @@ def _move_in(staged: Path, names: set[str], folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
     for name in (MARKER, *sorted(changed & names, key=lambda name: name == huggingface.CONFIG)):
         (staged / name).replace(folder / name)
+
+
+def _publish_gguf(out: str, write: Callable[[Path], None]) -> None:
+    """Make `out` the file that `write` writes. Until that is whole, an earlier one stays."""
+    try:
+        if scheme(out):
+            _upload_gguf(out, write)
+        else:
+            _save_gguf(Path(out), write)
+    except OSError as error:
+        raise TokenloomError(f"cannot write {out}: {error.strerror or error}.") from None
+
+
+def _save_gguf(path: Path, write: Callable[[Path], None]) -> None:
+    if path.is_dir():
+        raise TokenloomError(f"{path} is a folder.", advice="Name a file to export to.")
+    if os.path.lexists(path):
+        _require_gguf(open_storage(str(path.parent)), path.name, path.is_file())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{path.name}{_PARTIAL}")
+    try:
+        write(staged)
+        sync(staged)
+        sync(staged.replace(path).parent)
+    finally:
+        with contextlib.suppress(OSError):
+            staged.unlink()
+
+
+def _upload_gguf(url: str, write: Callable[[Path], None]) -> None:
+    folder, name = url.rsplit("/", 1)
+    if not scheme(folder):
+        raise TokenloomError(f"{url} names a bucket.", advice="Name a file in it to export to.")
+    storage = open_storage(folder)
+    if storage.exists(name):
+        _require_gguf(storage, name, storage.size(name) > 0)
+    with scratch_folder() as staged:
+        write(staged / name)
+        with (staged / name).open("rb") as file:
+            storage.write(name, mapped(file, (staged / name).stat().st_size))
+
+
+def _require_gguf(storage: Storage, name: str, can_be_read: bool) -> None:
+    if not can_be_read or storage.read(name, range(len(_GGUF_MAGIC))) != _GGUF_MAGIC:
+        raise TokenloomError(
+            f"{storage.path(name)} exists and is no GGUF file, so it is not replaced.",
+            advice="Name another file.",
+        )

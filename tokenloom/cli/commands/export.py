@@ -1,5 +1,6 @@
-"""Write a run's model as a folder that Hugging Face transformers loads."""
+"""Write a run's model as a folder for Hugging Face transformers, or as a file for llama.cpp."""
 
+import shlex
 from argparse import Namespace
 
 from tokenloom.cli import output
@@ -7,16 +8,27 @@ from tokenloom.cli.arguments import Parser
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.usage = "%(prog)s RUN --out FOLDER"
+    parser.usage = "%(prog)s RUN --out PATH"
     parser.add_argument("run", metavar="RUN", help="a folder or gs:// URL that `train` wrote")
     parser.add_argument(
-        "--out", required=True, metavar="FOLDER", help="the folder or gs:// URL to write"
+        "--out",
+        required=True,
+        metavar="PATH",
+        help="the folder to write, or NAME.gguf for llama.cpp; either may be a gs:// URL",
     )
 
 
 def execute(arguments: Namespace) -> None:
-    from tokenloom.trainer.runs.export import export
+    from tokenloom.pipeline.storage.base import scheme
+    from tokenloom.trainer.runs.export import export, is_gguf
 
-    export(arguments.run, arguments.out)
-    output.show(f"Exported {arguments.run} to {arguments.out}, in Hugging Face's format.")
-    output.show(output.next_command("generate", arguments.out, "The"))
+    run, out = arguments.run, arguments.out
+    export(run, out)
+    if not is_gguf(out):
+        output.show(f"Exported {run} to {out}, in Hugging Face's format.")
+        output.show(output.next_command("generate", out, "The"))
+    elif scheme(out):
+        output.show(f"Exported {run} to {out}, for llama.cpp. Download it to serve it.")
+    else:
+        output.show(f"Exported {run} to {out}, for llama.cpp.")
+        output.show(f"Next: {shlex.join(['llama-server', '--model', out])}")
