@@ -163,6 +163,12 @@ def text_dataset(
     settings = PrepareSettings.from_mapping(given)
     seq_len, seed = settings.seq_len, settings.seed
     augmentation = Augmentation.from_specs(settings.augment, settings.copies or 0, seed)
+    if augmentation.rewrites:
+        raise TokenloomError(
+            "text_dataset makes new copies in every epoch, so rewrite would pay for each again.",
+            advice="Use it with prepare, which keeps the answers, and then load_dataset.",
+            option="augment",
+        )
     reader = in_memory.text_reader(texts, seed, name_of, blamed)
     if augmentation.samples:
         augmentation = augmentation.taught(reader.read())

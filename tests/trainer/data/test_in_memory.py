@@ -166,3 +166,15 @@ def test_a_model_refuses_a_dataset_with_another_tokenizer():
 def test_what_is_no_text_is_refused_at_once(texts, message):
     with pytest.raises(TokenloomError, match=message):
         text_dataset(texts, "bytes")
+
+
+def test_text_dataset_learns_the_ids_that_saved_weights_have():
+    text = "It's 2025! हिन्दी (किताबें) لُغَةٌ\n\n"
+    tokenizer = text_dataset([text] * 4, "train:300", seq_len=8).tokenizer
+    assert tokenizer.encode(text) == [262, 261, 221, 18, 16, 18, 21, 1, 295, 276, 297, 9, 296, 275]
+    assert len(tokenizer.encode(" हिन्दी")) == 1  # marks stay with their letters
+
+
+def test_text_dataset_refuses_rewrite_before_it_sends_anything():
+    with pytest.raises(TokenloomError, match="rewrite would pay for each again"):
+        text_dataset(TEXTS, "bytes", augment="rewrite:url=http://127.0.0.1:9/v1,model=any")

@@ -13,7 +13,7 @@ from gguf import GGUFReader, GGUFWriter, TokenType
 from tokenizers import AddedToken, Regex, models, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
 
-from tokenloom import TokenloomError, text_dataset
+from tokenloom import TokenloomError
 from tokenloom.pipeline.text.tokenizer import Tokenizer, byte_tokenizer
 from tokenloom.pipeline.text.vocabulary import learn_bpe
 from tokenloom.trainer.model.config import LlamaConfig
@@ -97,13 +97,6 @@ def test_plain_text_follows_the_first_token():
 
 def test_a_learned_tokenizer_is_one_that_llama_cpp_knows():
     assert described(learn_bpe([b"warp and weft"] * 9, 265))["pre"] == "qwen35"
-
-
-def test_text_dataset_learns_the_ids_that_saved_weights_have():
-    text = "It's 2025! हिन्दी (किताबें) لُغَةٌ\n\n"
-    tokenizer = text_dataset([text] * 4, "train:300", seq_len=8).tokenizer
-    assert tokenizer.encode(text) == [262, 261, 221, 18, 16, 18, 21, 1, 295, 276, 297, 9, 296, 275]
-    assert len(tokenizer.encode(" हिन्दी")) == 1  # marks stay with their letters
 
 
 @pytest.mark.parametrize(
