@@ -137,7 +137,8 @@ def _save_gguf(path: Path, write: Callable[[Path], None]) -> None:
         raise TokenloomError(f"{path} is a folder.", advice="Name a file to export to.")
     if os.path.lexists(path):
         _require_gguf(open_storage(str(path.parent)), path.name, path.is_file())
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{path.name}{_PARTIAL}")
     try:
         write(staged)
