@@ -155,7 +155,7 @@ class LanguageModel(BackboneModel):
 
 # Keras finds a class by its registered name, so a .keras file loads wherever the class has moved.
 @keras.saving.register_keras_serializable("tokenloom")
-class GPT2(BackboneModel):
+class GPT2(LanguageModel):
     """A GPT-2 language model. Calling it returns float32 logits, [batch, length, vocab_size].
 
     It takes token ids, [batch, length], or a dict of `input_ids` and any of:
