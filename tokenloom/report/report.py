@@ -18,7 +18,7 @@ from tokenloom.report.dataset import write_dataset_page
 from tokenloom.report.drops import Drop, examples_of
 from tokenloom.report.findings import Finding
 from tokenloom.report.page import check_page_path, is_special, write_page
-from tokenloom.trainer.model.config import Config, sizes_of
+from tokenloom.trainer.model.config import Config, family_of, sizes_of
 from tokenloom.trainer.runs import metrics
 from tokenloom.trainer.runs.checkpoints import REPORT, RUN_FILE
 from tokenloom.trainer.runs.mirror import fetched
@@ -99,6 +99,7 @@ def shape_of(config: Config) -> dict[str, int]:
 def settings_of(run: Run) -> dict[str, Any]:
     """Return the settings as given, with the trainer's choices for those that were not."""
     chosen = {k: v for k, v in dataclasses.asdict(run.plan).items() if k != "config"}
+    chosen["architecture"] = family_of(run.plan.config)
     given = {name: value for name, value in run.settings.items() if value is not None}
     return run.settings | chosen | given
 

@@ -225,6 +225,7 @@ def settings_of(
         first,
         init=current,
         model=None,
+        architecture=None,
         layers=None,
         heads=None,
         width=None,

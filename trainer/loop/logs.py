@@ -5,7 +5,7 @@ import html
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -126,27 +126,29 @@ class StepTotals:
     waited: float = 0.0
     compile_seconds: float = 0.0
 
-    def add(self, sums: Sequence[float], seconds: float, waited: float, compiled: bool) -> None:
+    def __post_init__(self) -> None:
+        self._compiled_rate = 0.0  # not stored, since a resumed run compiles again
+
+    def add(self, result: StepResult, seconds: float, compiled: bool) -> None:
         """`compiled` says that these steps' time includes compiling."""
-        pairs = itertools.zip_longest(self.sums, sums, fillvalue=0.0)
+        pairs = itertools.zip_longest(self.sums, result.sums, fillvalue=0.0)
         self.sums = [before + float(more) for before, more in pairs]
         if compiled:
             self.compile_seconds += seconds
+            self._compiled_rate = float(result.tokens) / seconds
         else:
-            self.timed_tokens += float(sums[1])
+            self.timed_tokens += float(result.tokens)
             self.seconds += seconds
-            self.waited += float(waited)
+            self.waited += float(result.waited)
 
-    @property
-    def mean_loss(self) -> float:
-        return self.sums[0] / self.sums[1]
+    def mean_loss(self, otherwise: float) -> float:
+        """`otherwise` stands in if no token of these steps counted in the loss."""
+        return self.sums[0] / self.sums[1] if self.sums[1] else otherwise
 
     @property
     def tokens_per_second(self) -> float:
         """The speed without the step that compiled, unless there was no other step."""
-        if self.timed_tokens:
-            return self.timed_tokens / self.seconds
-        return self.sums[1] / self.compile_seconds
+        return self.timed_tokens / self.seconds if self.timed_tokens else self._compiled_rate
 
     @property
     def input_wait(self) -> float:
@@ -179,11 +181,11 @@ class Logbook:
 
     def add(self, result: StepResult, seconds: float, compiled: bool) -> None:
         for totals in (self._unlogged, self._whole):
-            totals.add(result.sums, seconds, result.waited, compiled)
+            totals.add(result, seconds, compiled)
 
     def log(self, step: int, result: StepResult, scores: dict[str, float]) -> None:
         figures = {
-            "loss": self._unlogged.mean_loss,
+            "loss": self._unlogged.mean_loss(self._logged.get("loss", 0.0)),
             "tokens_per_second": round(self._unlogged.tokens_per_second, 1),
             "input_wait": round(self._unlogged.input_wait, 5),
             "learning_rate": float(result.rate),

@@ -368,7 +368,15 @@ class Validation:
         for part in self._parts:
             # Counting the batches by reading them finds damage now, and not after hours.
             with naming_damage(part.dataset):
-                self._batch_counts.append(sum(1 for _ in self._batches(part.dataset)))
+                counts = [bool(np.any(batch[2])) for batch in self._batches(part.dataset)]
+            if not any(counts):
+                raise TokenloomError(
+                    f"no token counts in the loss in the rows of {part.dataset.path} that an "
+                    "evaluation scores.",
+                    advice="Use a larger --eval-rows.",
+                    option="eval_rows",
+                )
+            self._batch_counts.append(len(counts))
 
     def scores(self) -> dict[str, float]:
         """Return the scores by their names in the log, or none without a validation split."""

@@ -1,11 +1,11 @@
 """A step of training or of validation, and the model and optimizer that take it.
 
     each replica:   summed loss and its gradient, over its rows    (XLA)
-    all together:   sum the losses, gradients and token counts     (all-reduce)
-    each replica:   divide by the count, clip, update              (XLA)
+    all together:   sum the losses, gradients and tokens' weights  (all-reduce)
+    each replica:   divide by the weight, clip, update             (XLA)
 
 Only sums are taken before the all-reduce, so the update is the same however the rows are divided
-among replicas and accumulated parts, even when rows hold different numbers of tokens.
+among replicas and accumulated parts, even when some of them have no token that counts.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,8 @@ _CPU_ACTIVATION_BYTES = 2.5e9  # by default, a CPU splits a step whose activatio
 class StepResult(NamedTuple):
     """What one or more steps report. These are tensors here, and NumPy values once returned."""
 
-    sums: Any  # the summed loss, the number of tokens, and then the metrics' sums
+    sums: Any  # the summed loss, the summed weight of its tokens, and then the metrics' sums
+    tokens: Any  # how many were not padding, whether or not they count in the loss
     waited: Any  # the seconds spent waiting for input
     rate: Any  # the learning rate of the last step
     norm: Any  # the norm of its gradient
@@ -225,16 +226,20 @@ class StepFunctions:
         def one(handles: list[tf.Tensor]) -> StepResult:
             element, waited = _timed(lambda: batches.fetch(handles))
             sums, update = self._until_applied(element)
-            return StepResult(tf.cast(sums, tf.float64), waited, update.rate, update.norm)
+            sums = tf.cast(sums, tf.float64)
+            return StepResult(sums[:-1], sums[-1], waited, update.rate, update.norm)
 
         def many(handles: list[tf.Tensor], count: tf.Tensor) -> StepResult:
             def another(done: tf.Tensor, before: StepResult) -> tuple[tf.Tensor, StepResult]:
                 now = one(handles)
-                sums = now._replace(sums=before.sums + now.sums, waited=before.waited + now.waited)
-                return done + 1, sums
+                return done + 1, now._replace(
+                    sums=before.sums + now.sums,
+                    tokens=before.tokens + now.tokens,
+                    waited=before.waited + now.waited,
+                )
 
-            none = tf.cast(self._no_sums(), tf.float64)
-            start = 0, StepResult(none, tf.zeros((), tf.float64), 0.0, 0.0)
+            none, zero = tf.cast(self._no_sums()[:-1], tf.float64), tf.zeros((), tf.float64)
+            start = 0, StepResult(none, zero, zero, 0.0, 0.0)
             return _loop(lambda done, _: done < count, another, start)[1]
 
         run = self._function(many if several else one)
@@ -252,7 +257,7 @@ class StepFunctions:
             return _all_reduce(self._score(batch))
 
         run = self._function(lambda handles: self._on_replicas(score, batches.fetch(handles)))
-        return lambda: run(batches.handles).numpy()
+        return lambda: run(batches.handles).numpy()[:-1]
 
     def _until_applied(self, element: Any) -> tuple[tf.Tensor, Update]:
         """Take a step. If it overflows in float16, take it again at a smaller loss scale."""
@@ -298,7 +303,8 @@ class StepFunctions:
         return _sums(loss / scale, batch, metrics), gradients
 
     def _update_with(self, sums: tf.Tensor, gradients: Tensors) -> Update:
-        share = 1 / (sums[1] * self._scale())
+        # A step can lack any token that counts, if its rows hold only prompts.
+        share = tf.math.divide_no_nan(1.0, sums[1] * self._scale())
         return self._optimizer.apply({name: g * share for name, g in gradients.items()})
 
     def _sums_of(self, batch: Batch) -> tf.Tensor:
@@ -311,7 +317,7 @@ class StepFunctions:
         return 1.0 if scale is None else tf.convert_to_tensor(scale.value)
 
     def _no_sums(self) -> tf.Tensor:
-        return tf.zeros([2 + self._objective.size])
+        return tf.zeros([3 + self._objective.size])
 
     def _on_replicas(self, function: Callable[[Any], Any], element: Any) -> Any:
         """Run `function` on every replica, and return its result, which must be the same on all."""
@@ -327,7 +333,10 @@ class StepFunctions:
 
 
 def _sums(loss: tf.Tensor, batch: Batch, metrics: tf.Tensor) -> tf.Tensor:
-    return tf.concat([[loss, tf.reduce_sum(batch[2])], metrics], 0)
+    """Return `StepResult`'s sums and then its tokens as one vector, for a single all-reduce."""
+    inputs, _, weights = batch
+    tokens = tf.reduce_sum(tf.cast(inputs["segment_ids"] != 0, tf.float32))
+    return tf.concat([[loss, tf.reduce_sum(weights)], metrics, [tokens]], 0)
 
 
 def _all_reduce(sums: Any) -> Any:

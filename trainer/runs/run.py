@@ -255,7 +255,7 @@ def decide_start(
     # A run without a checkpoint has nothing to lose, so it starts again with any settings.
     if stored and not settings.overwrite and (checkpoint := checkpoints.find(folder)):
         configs = stored.plan.config, ModelFiles(str(checkpoint.path), checkpoint.path).config
-        if len({(config.vocab_size, sizes_of(config)) for config in configs}) > 1:
+        if len({dataclasses.replace(config, dropout=0.0) for config in configs}) > 1:
             raise _damaged(folder / checkpoints.RUN_FILE, "since its checkpoints have other sizes")
         run = stored.continued(settings, custom, parts, out)
         for number, part in enumerate(parts):

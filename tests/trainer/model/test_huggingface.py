@@ -43,7 +43,7 @@ def test_the_file_holds_the_stated_parameters_and_no_padding(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llama"}, "not a GPT-2"),
+        ({"model_type": "gpt_neo"}, "not a GPT-2"),
         ({"activation_function": "relu"}, "activation_function"),
         ({"n_layer": 3}, "lacks h.2"),
         ({"n_layer": 1}, "has no place"),
