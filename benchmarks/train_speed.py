@@ -1,4 +1,4 @@
-"""Tokens per second of `tokenloom train` beside transformers' PyTorch GPT-2.
+"""Tokens per second of `tokenloom train` beside transformers' PyTorch models.
 
 Both train the same model without dropout, with AdamW and clipping, on every core and each in a
 process of its own. tokenloom runs its real loop and reader, with token noise, on packed rows with
@@ -23,34 +23,58 @@ import tokenizers
 from measuring import has_bfloat16, machine, measure, record, verdict
 
 import tokenloom
+from tokenloom.trainer.model.config import sizes_of
 from tokenloom.trainer.runs import metrics
+from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.settings import PRESETS
 
 PEER = Path(__file__).parent / "peers" / "transformers_train.py"
-CONTEXT, UNTIMED_STEPS, MOST_INPUT_WAIT = 256, 2, 0.01
+UNTIMED_STEPS, MOST_INPUT_WAIT = 2, 0.01
 SIDES = ("tokenloom", "PyTorch")
 
 
 class Model(NamedTuple):
-    preset: str
+    name: str  # for --only: a preset, unless there is an `init`
     vocabulary: int
     batch: int
     timed_steps: int
     rounds: int  # processes per side and precision
     float32_target: float
     best_target: float = 1.3
+    init: str | None = None
+    context: int = 256
+    most_bytes: float | None = (
+        None  # of memory; without it, a pretrained model's limit is PyTorch's
+    )
 
     @property
     def flop_per_token(self) -> int:
         """Matrix products, forward and backward, with attention over half of a row on average."""
-        layers, _, width = PRESETS[self.preset]
-        return 6 * width * (layers * (12 * width + CONTEXT) + self.vocabulary)
+        if self.name in PRESETS:
+            layers, _, width = PRESETS[self.name]
+            return 6 * width * (layers * (12 * width + self.context) + self.vocabulary)
+        config = locate(str(self.init)).config  # it is tied, so each weight is in one product
+        sizes = sizes_of(config)
+        return 6 * (config.parameters + sizes.layers * sizes.width * self.context)
 
 
 MODELS = {
     "train the small model": Model("small", 8192, 8, timed_steps=15, rounds=2, float32_target=2),
     # 8 rows is tokenloom's default. With fewer, TensorFlow's own memory counts for more.
-    "fine-tune gpt2": Model("gpt2", 50257, 8, timed_steps=3, rounds=1, float32_target=1.3),
+    "fine-tune gpt2": Model(
+        "gpt2", 50257, 8, timed_steps=3, rounds=1, float32_target=1.3, init="gpt2"
+    ),
+    "fine-tune SmolLM2-135M": Model(
+        "smollm2",
+        49152,
+        4,  # tokenloom's default for this context
+        timed_steps=3,
+        rounds=1,
+        float32_target=1.3,
+        init="HuggingFaceTB/SmolLM2-135M",
+        context=512,
+        most_bytes=6e9,
+    ),
 }
 
 
@@ -69,23 +93,23 @@ def make_dataset(model: Model, folder: Path) -> Path:
     made.add_special_tokens(["<|endoftext|>"])
     rng = np.random.default_rng(0)
     with (folder / "text.jsonl").open("w") as file:
-        for length in rng.integers(10, 2 * CONTEXT, 2000):
+        for length in rng.integers(10, 2 * model.context, 2000):
             text = " ".join(words[number] for number in rng.integers(len(words), size=length))
             print(json.dumps({"text": text}), file=file)
-    tokenizer = "gpt2" if model.preset == "gpt2" else made
+    tokenizer = model.init or made
     out = folder / "dataset"
     tokenloom.prepare(
-        folder / "text.jsonl", out, tokenizer=tokenizer, seq_len=CONTEXT, val_fraction=0
+        folder / "text.jsonl", out, tokenizer=tokenizer, seq_len=model.context, val_fraction=0
     )
     return out
 
 
 def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
     out, steps = dataset.with_name("run"), UNTIMED_STEPS + model.timed_steps
-    shape = {"init": "gpt2"} if model.preset == "gpt2" else PRESETS[model.preset]._asdict()
+    shape = {"init": model.init} if model.init else PRESETS[model.name]._asdict()
     same = {**shape, "batch-size": model.batch, "steps": steps, "precision": precision, "out": out}
     ours = ["-m", "tokenloom", "train", str(dataset), "--log-every=1", "--optimizer=adamw"]
-    theirs = [str(PEER), f"--vocabulary={model.vocabulary}", f"--context={CONTEXT}"]
+    theirs = [str(PEER), f"--vocabulary={model.vocabulary}", f"--context={model.context}"]
     commands = dict(zip(SIDES, ([*ours, "--token-noise=0.05"], theirs), strict=True))
     lines: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
     peaks = dict.fromkeys(SIDES, 0)
@@ -130,7 +154,12 @@ def judge(
         print(
             f"{work}, {name}: {ratio:.2f}× as fast. Target {target}×: {verdict(ratio >= target)}."
         )
-        if model.preset == "gpt2":
+        if limit := model.most_bytes:
+            print(
+                f"  In {ours.peak_bytes / 1e9:.2f} GB. Target {limit / 1e9:g} GB: "
+                f"{verdict(ours.peak_bytes < limit)}."
+            )
+        elif model.init:
             print(f"  In {memory:.2f}× the memory. Target 1×: {verdict(memory <= 1)}.")
         record(bars, f"{work}, {name}", "PyTorch", ratio, target)
     wait = max(result["tokenloom"].input_wait for result in results.values())
@@ -141,14 +170,14 @@ def judge(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=[model.preset for model in MODELS.values()])
-    parser.add_argument("--batch-size", type=int, help="in place of 8 rows")
+    parser.add_argument("--only", choices=[model.name for model in MODELS.values()])
+    parser.add_argument("--batch-size", type=int, help="in place of each model's own")
     parser.add_argument("--record", type=Path, metavar="FILE", help="append the ratios to it")
     given = parser.parse_args()
     peak = peak_flop_per_second()
     print(f"{machine()}; float32 matrix products peak at {peak / 1e9:.0f} GFLOP/s")
     for work, model in MODELS.items():
-        if given.only not in (None, model.preset):
+        if given.only not in (None, model.name):
             continue
         print(f"\n| {work} | precision | tokens/s | GFLOP/s | of that peak | peak memory |")
         print("|---|---|--:|--:|--:|--:|")

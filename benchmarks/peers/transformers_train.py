@@ -1,4 +1,4 @@
-"""Train transformers' PyTorch GPT-2 on random tokens, and write each step's rate to OUT."""
+"""Train transformers' PyTorch model on random tokens, and write each step's rate to OUT."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 SAME = {"use_cache": False, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
@@ -21,7 +21,8 @@ def main() -> None:
     given = parser.parse_args()
 
     if given.init:
-        model = GPT2LMHeadModel.from_pretrained(given.init, **SAME)
+        same = SAME if given.init == "gpt2" else {"use_cache": False}
+        model = AutoModelForCausalLM.from_pretrained(given.init, dtype=torch.float32, **same)
     else:
         sizes = {"n_embd": given.width, "n_layer": given.layers, "n_head": given.heads}
         ends = dict.fromkeys(("bos_token_id", "eos_token_id"), given.vocabulary - 1)
