@@ -1,10 +1,15 @@
+import json
 import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import tokenloom
 from tokenloom.cli.diff import marked
 from tokenloom.pipeline.dataset import Dataset
+
+LANGUAGE_MODEL = Path(__file__).parents[2] / "pipeline/augment/language_model.py"
 
 
 def test_it_shows_the_copy_that_prepare_makes(command, tmp_path):
@@ -48,3 +53,20 @@ def test_a_long_text_is_shortened_around_its_change():
     filler = "".join(f"word{number} " for number in range(5000))
     before, after = marked(f"{filler}old {filler}", f"{filler}new {filler}", colour=False)
     assert "[-old-]" in before and "{+new+}" in after and len(after) < 200
+
+
+def test_it_asks_a_language_model_once_for_each_document_shown(command, tmp_path):
+    (path := tmp_path / "a.txt").write_text("wool\nflax\nsilk\n")
+    options = ["--document=line", "--count=2", "--augment=fim", "--tokenizer=bytes"]
+    with runpy.run_path(str(LANGUAGE_MODEL))["serving"]() as model:
+        shown = command("preview", path, *options, "--augment", f"{model.spec},concurrency=1")
+    assert model.texts == ["wool", "flax"] and "holds no document out" in shown.err
+    assert re.findall("after   (.*)", shown.out) == ["{+WOOL #1+}", "{+FLAX #2+}"]
+
+
+def test_of_a_conversation_it_shows_the_user_s_turns(command, tmp_path):
+    turns = {"system": "be brief", "user": "why", "assistant": "because"}
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    shown = command("preview", path, "--chat", "--augment", "case:rate=1").out
+    assert shown == f"{path}, line 1, turn 2\n  before  [-why-]\n  after   {{+WHY+}}\n\n"

@@ -2,7 +2,8 @@
 
 Documents are cleaned as in `prepare`, and each copy is the first that it makes of that text with
 the same options and seed. Only `ngram` writes other text, since here it learns from the start of
-the input.
+the input. With --chat it shows the user's turns. `rewrite` sends the documents that are shown,
+though `prepare` may hold one of them out for validation.
 """
 
 import os
@@ -10,14 +11,19 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.options import option
 from tokenloom.base.progress import escaped, say
 from tokenloom.cli.arguments import INPUT_HELP, Parser, settings_from
 from tokenloom.pipeline.settings import TRAINED, CleanSettings, PrepareSettings
+
+if TYPE_CHECKING:
+    from tokenloom.pipeline.augment import Augmentation
+    from tokenloom.pipeline.text.tokenizer import Tokenizer
 
 _SPARE_ITEMS = 100  # more are taken from a generator, since some may be blank or dropped
 _SURVEYED = 200  # documents, among which --drop-repeated-lines looks for repeats here
@@ -56,9 +62,9 @@ def execute(arguments: Namespace) -> None:
             option="augment",
         )
 
-    from tokenloom.cli.diff import marked, shortened
     from tokenloom.pipeline.augment import Augmentation
     from tokenloom.pipeline.augment.sampling import SAMPLE_BYTES
+    from tokenloom.pipeline.storage import open_storage
     from tokenloom.pipeline.text.pretrained import load_tokenizer
 
     augmentation, tokenizer = Augmentation.from_specs(settings.augment, 1, settings.seed), None
@@ -78,10 +84,41 @@ def execute(arguments: Namespace) -> None:
         raise TokenloomError(
             "the input has no document to show.", advice="Name one that holds text, or clean less."
         )
-    augmentation = augmentation.taught(dict.fromkeys(text for text, _, _ in kept))
+    augmentation = augmentation.taught(dict.fromkeys(text for text, _ in _texts(kept, settings)))
+    shown = _texts(first, settings)
+    with tempfile.TemporaryDirectory() as folder:
+        if augmentation.rewrites:
+            say("rewrite sends what is shown here. preview holds no document out for validation.")
+            # This asks for all at once, and keeps the answers for the copies that follow.
+            augmentation = replace(augmentation, storage=open_storage(folder))
+            augmentation.first_copies([text for text, _ in shown])
+        _show(shown, augmentation, tokenizer, settings.seq_len)
+
+
+def _texts(documents: list[tuple[str, str, int]], settings: CleanSettings) -> list[tuple[str, str]]:
+    """Return each text that the augmenters get, with its place."""
+    from tokenloom.pipeline.text.chat import USER, turns_of
+
+    if not settings.chat:
+        return [(text, f"{source}, line {line}") for text, source, line in documents]
+    return [
+        (turn.content, f"{source}, line {line}, turn {number}")
+        for text, source, line in documents
+        for number, turn in enumerate(turns_of(text), 1)
+        if turn.role == USER and turn.content.strip()
+    ]
+
+
+def _show(
+    texts: list[tuple[str, str]],
+    augmentation: "Augmentation",
+    tokenizer: "Tokenizer | None",
+    seq_len: int,
+) -> None:
+    from tokenloom.cli.diff import marked, shortened
+
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for text, source, line in first:
-        place = f"{source}, line {line}"
+    for text, place in texts:
         copy = augmentation.copy_of(text, 1, place)
         before = escaped(shortened(text))
         after = "(discarded)" if copy is None else "(unchanged)"
@@ -91,7 +128,7 @@ def execute(arguments: Namespace) -> None:
         if augmentation.text_steps:
             print(f"  after   {after}")
         if tokenizer is not None and copy is not None:
-            tokens = augmentation.show_tokens(text, 1, tokenizer, settings.seq_len)
+            tokens = augmentation.show_tokens(text, 1, tokenizer, seq_len)
             print(f"  tokens  {escaped(shortened(tokens))}")
         print()
 
