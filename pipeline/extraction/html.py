@@ -1,7 +1,7 @@
 """The main text of a web page, by trafilatura, and all the text of any markup."""
 
-import contextlib
 import re
+from typing import Any
 
 import chardet
 import trafilatura
@@ -22,10 +22,12 @@ _GAPS = ("", " ", " | ", "\n", "\n\n")
 _WORD, _CELL, _LINE, _PARAGRAPH = range(1, len(_GAPS))
 _SILENT = ("head", "script", "style", "svg", "rt", "rp")  # the last two gloss Japanese kanji
 _STYLES = ("b", "i", "u", "em", "strong", "code", "kbd", "samp", "tt", "var")
+_LEAST_SHARE, _SHORT = 0.3, 250  # of a page's paragraphs; characters
 _SPACE = re.compile(r"[ \t\n\r\f]+")  # not \s, which would take no-break spaces too
 _BINARY = re.compile("[\0-\x08\x0e-\x1a]")
 # XHTML may close these at once. To an HTML parser they would stay open, and hide the whole page.
 _CLOSED_AT_ONCE = re.compile(r"<(?:title|script|style)\b[^<>]*/>")
+_POWER = re.compile(r"<sup>(?<=\d<sup>)([-−]?\d+)</sup>")
 _NAVIGATION = etree.XPath(
     "(//nav | //*[@role='navigation' or @role='banner' or @class='footer' or @id='footer'])"
     "[not(.//article or .//main)]"
@@ -38,13 +40,21 @@ def main_text(data: bytes, encoding: str | None) -> str:
     """Return a page's text without its navigation, with a blank line between paragraphs."""
     page = _parse(data, encoding)
     _simplify(page)
-    # The fallback extractors would take half as long again, and score no better on articles.
-    found = trafilatura.bare_extraction(
-        page, fast=True, include_comments=False, output_format="txt"
-    )
-    if not (text := _laid_out(found.body, "code") if found else ""):  # type: ignore[union-attr]
+    # The fallback extractors take half as long again, and score no better on articles. They are
+    # for a page of several articles, or for a thread, which is all comments.
+    text, prose = _extracted(page, fast=True), sum(map(_own_text, page.iter("p")))
+    if len(text) < _LEAST_SHARE * prose:
+        text = max(text, _extracted(page, comments=len(text) < _SHORT), key=len)
+    if not text:
         raise NoText(NO_TEXT, "the page has no main text, or a script writes it")
     return text
+
+
+def _extracted(page: HtmlElement, fast: bool = False, comments: bool = False) -> str:
+    options = {"fast": fast, "include_comments": comments, "output_format": "txt"}
+    found: Any = trafilatura.bare_extraction(page, **options)  # type: ignore[arg-type]
+    parts = (found.body, found.commentsbody) if found else ()
+    return "\n\n".join(filter(None, (_laid_out(part, "code") for part in parts)))
 
 
 def whole_text(data: bytes) -> str:
@@ -55,11 +65,14 @@ def whole_text(data: bytes) -> str:
 
 
 def decoded(data: bytes, encoding: str | None) -> str:
-    """Valid UTF-8 is UTF-8, whatever is declared. chardet heeds a page's own <meta charset>."""
-    if b"\0" not in data[:4]:
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
-    encoding = encoding or chardet.detect(data, prefer_superset=True)["encoding"]
+    """Text that is mostly UTF-8 is UTF-8. Otherwise chardet heeds a page's <meta charset>."""
+    text = data.decode("utf-8-sig", "replace")
+    invalid = text.count("\ufffd") - data.count(b"\xef\xbf\xbd")
+    beyond_ascii = invalid and len(text) - len(text.encode("ascii", "ignore"))
+    if b"\0" not in data[:4] and 2 * invalid <= beyond_ascii:
+        return text
+    if encoding in (None, "utf-8", "ascii", "iso8859-1"):  # servers say these of anything
+        encoding = chardet.detect(data, prefer_superset=True)["encoding"]
     return data.decode(encoding or "utf-8", "replace")
 
 
@@ -67,7 +80,7 @@ def _parse(data: bytes, encoding: str | None) -> HtmlElement:
     markup = decoded(data, encoding)
     if len(_BINARY.findall(markup, 0, 4096)) > 40:
         raise NoText(BROKEN, "it is not a web page")
-    markup = _CLOSED_AT_ONCE.sub("", markup)
+    markup = _POWER.sub(r"^\1", _CLOSED_AT_ONCE.sub("", markup))
     if (page := trafilatura.load_html(markup)) is None:  # it is a fragment
         page = trafilatura.load_html(f"<html><body>{markup}</body></html>")
     return page
@@ -136,6 +149,8 @@ def _laid_out(root: HtmlElement, verbatim: str) -> str:
             gap = max(gap, _WORD if cells and tag != verbatim else _PARAGRAPH)
         elif tag in _LINES or tag in _CELLS:
             gap = max(gap, _LINE if tag in _LINES else _CELL)
+        if starts and tag in _CELLS and gap == _CELL and not "".join(element.itertext()).strip():
+            pieces.append(" |")  # or the next cell would seem to be in this column
         if starts and tag == verbatim:
             walk.skip_subtree()
             words = spaced = "".join(element.itertext()).rstrip().lstrip("\n")

@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import re
 from collections.abc import Iterator
 from datetime import datetime, time
 from typing import Any
@@ -10,6 +11,7 @@ from zipfile import BadZipFile, ZipFile
 
 from tokenloom.pipeline.extraction import BROKEN, ENCRYPTED, NO_TEXT, OVER_LIMIT, NoText
 
+_LINK_BACK = re.compile(r'<a href="#(?:foot|end)note-ref-\d+">↑</a>')  # from a note
 _MOST_XML_BYTES = 1_000_000_000
 _MOST_CELLS = 100_000_000  # calamine fills in the whole rectangle around a sheet's cells
 # Office keeps an encrypted file in its older container, in a stream of this name.
@@ -27,7 +29,7 @@ def word_text(data: bytes) -> str:
     markup = mammoth.convert_to_html(
         io.BytesIO(data), convert_image=no_pictures, include_embedded_style_map=False
     ).value
-    if not (text := whole_text(markup.encode()).replace(" ↑", "")):  # a note's link back
+    if not (text := whole_text(_LINK_BACK.sub("", markup).encode())):
         raise NoText(NO_TEXT, "it has no text")
     return text
 
@@ -55,6 +57,8 @@ def chapters(data: bytes) -> list[str]:
         locked = {unquote(part.get("URI")) for part in elements(locks, "CipherReference")}
         if locked.intersection(names):
             raise NoText(ENCRYPTED, "it is protected by DRM")
+    if missing := sorted(set(names) - set(book.namelist())):
+        raise NoText(BROKEN, f"its chapter {missing[0]} is missing")
     found = [text for name in names if (text := whole_text(book.read(name)))]
     if not found:
         raise NoText(NO_TEXT, "it has no text")

@@ -1,6 +1,7 @@
 """The lines on each page of a PDF, by PDFium."""
 
 import re
+from functools import partial
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
@@ -9,7 +10,9 @@ from tokenloom.pipeline.extraction import BROKEN, ENCRYPTED, NO_TEXT, SCANNED, N
 
 _LOCKED = (pdfium_c.FPDF_ERR_PASSWORD, pdfium_c.FPDF_ERR_SECURITY)
 _EVERYWHERE = (-1e6, -1e6, 1e6, 1e6)  # a line may run over the edge of its page
-_HYPHENATION = re.compile("[\x02\ufffe\xad](?:\r\n)?")  # how PDFium marks a word that is broken
+# PDFium puts one of these marks for a hyphen at a line's end.
+_BROKEN_WORD = re.compile("(?<![\\w-])([\\w-]*+)[\x02\ufffe\xad](?:\r\n)?(?=([\\w-]*))")
+_COMPOUND = re.compile(r"(?<!\w)\w++-\w+")
 _UNMAPPED = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ue000-\uf8ff\ufffd\uffff]")
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 
@@ -24,6 +27,8 @@ def pages(data: bytes) -> list[list[str] | None]:
         raise NoText(BROKEN, "it is cut short, damaged or no PDF") from None
     with document:
         texts = list(map(_text, document))
+    compounds = set(_COMPOUND.findall(" ".join(filter(None, texts)).lower()))
+    texts = [text and _BROKEN_WORD.sub(partial(_joined, compounds), text) for text in texts]
     whole = "".join(filter(None, texts))
     if not whole:
         if None in texts:
@@ -35,10 +40,17 @@ def pages(data: bytes) -> list[list[str] | None]:
 
 
 def _text(page: pdfium.PdfPage) -> str | None:
-    text = _HYPHENATION.sub("", page.get_textpage().get_text_bounded(*_EVERYWHERE)).strip()
+    text = page.get_textpage().get_text_bounded(*_EVERYWHERE).strip()
     is_scan = not text and any(page.get_objects([pdfium_c.FPDF_PAGEOBJ_IMAGE]))
     page.close()
     return None if is_scan else text
+
+
+def _joined(compounds: set[str], word: re.Match[str]) -> str:
+    """Keep the hyphen if it belongs to the word, as far as the word or the document shows."""
+    left, right = word.groups()
+    is_own = "-" in left + right or right.istitle() or f"{left}-{right}".lower() in compounds
+    return left + "-" * is_own
 
 
 def _lines(text: str) -> list[str]:

@@ -139,7 +139,7 @@ FORMATS = (
         "arrow", (".arrow", ".feather"), columnar.read_arrow, magic=(b"ARROW1", b"\xff\xff\xff\xff")
     ),
     WIKI := Format("wiki", (), wiki.read_articles),
-    HTML := _document("html", (".html", ".htm", ".xhtml"), documents.read_html),
+    HTML := _document("html", (".html", ".htm", ".xhtml", ".shtml"), documents.read_html),
     WARC := _document("warc", (".warc", ".wet"), documents.read_warc),
     PDF := _document("pdf", (".pdf",), documents.read_pdf),
     DOCX := _document("docx", (".docx",), documents.read_docx),
@@ -157,7 +157,7 @@ _DOCUMENT_STARTS = {
     TAR: re.compile(rb".{257}ustar[\0 ]", re.DOTALL),
 }
 _ZIPPED = {"word/document.xml": DOCX, "xl/workbook.xml": XLSX, "META-INF/container.xml": EPUB}
-_PAGE = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html)[\s>]", re.IGNORECASE)
+_PAGE = re.compile(r"(?is)(?:\s|<\?xml[^>]*>|(?><!--.*?-->))*+<(?:!doctype html|html)[\s>]")
 
 
 def format_by_name(path: str) -> Format | None:
@@ -265,8 +265,9 @@ def format_of(stream: FileStream) -> Format:
         return JSONL
     choice = stream.settings.format
     named = chosen_format(source.path, choice)
-    if not named and reads_documents(choice) and (document := _document_by_content(source)):
-        return document
+    if named is ZIP or (not named and reads_documents(choice)):  # a Word file is a zip file too
+        with suppress(Damaged):
+            named = _document_by_content(source) or named
     if named and named.magic and (archive := compression.compression_of(source)):
         raise TokenloomError(f"{source.name} must be unpacked first: it is a {archive} archive.")
     if (not named or named.magic) and (binary := format_by_magic(source) or named):
@@ -293,7 +294,7 @@ def _format_by_text(stream: FileStream, named: Format | None) -> Format:
     # A suffix such as .js or .ipynb says that the file is meant as text.
     suffix = os.path.splitext(path)[1].lower()
     bare = not suffix[1:].isalpha() or suffix in compression.SUFFIXES
-    if named is None and bare and _PAGE.match(head) and reads_documents(stream.settings.format):
+    if named is None and _PAGE.match(head) and reads_documents(stream.settings.format):
         return HTML
     if named is None and bare and wiki.START.match(first + "\n"):
         return WIKI

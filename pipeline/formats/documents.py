@@ -47,7 +47,7 @@ def read_html(stream: FileStream) -> Iterator[DocumentBatch]:
     data = _whole(stream, _LARGEST_PAGE)
     if _OUR_TITLE in data[:4096]:  # it quotes the corpus and the model's samples
         raise NoText(NO_TEXT, "it is a report of tokenloom's")
-    found = process.call("html.main_text", data, stream.settings.encoding)
+    found = _page_text(stream, data, stream.settings.encoding)
     return text.cut(found, stream.settings.document, _WHOLE_PAGE)
 
 
@@ -143,7 +143,8 @@ def read_warc(stream: FileStream) -> Iterator[DocumentBatch]:
 
 def _crawled(stream: FileStream, record: Any, number: int) -> Iterator[DocumentBatch]:
     url, http = record.rec_headers.get_header("WARC-Target-URI"), record.http_headers
-    (kind := Message())["Content-Type"] = (http or record.rec_headers).get_header("Content-Type")
+    kind = Message()
+    kind["Content-Type"] = (http or record.rec_headers).get_header("Content-Type", "text/html")
     media, encoding = kind.get_content_type(), None
     with contextlib.suppress(LookupError):
         encoding = codecs.lookup(kind.get_content_charset("")).name
@@ -156,7 +157,7 @@ def _crawled(stream: FileStream, record: Any, number: int) -> Iterator[DocumentB
         if len(data) < _LARGEST_PAGE and record.raw_stream.limit and not record.raw_stream.read(1):
             return  # the file ends within this record
         if media in _PAGE_TYPES:
-            found = process.call("html.main_text", data, encoding)
+            found = _page_text(stream, data, encoding)
         elif media == "text/plain":
             found = process.call("html.decoded", data, encoding).replace("\r\n", "\n")
         else:
@@ -167,6 +168,15 @@ def _crawled(stream: FileStream, record: Any, number: int) -> Iterator[DocumentB
     for batch in text.cut(found, stream.settings.document, _WHOLE_PAGE):
         batch.columns = {"line": [number] * len(batch.texts), "id": [url] * len(batch.texts)}
         yield batch
+
+
+def _page_text(stream: FileStream, data: bytes, encoding: str | None) -> str:
+    if data.startswith(b"%PDF-"):  # a browser may save one under a page's name
+        return _pdf_text(stream, data)
+    found: str = process.call("html.main_text", data, encoding)
+    if b"\xef\xbf\xbd" not in data:
+        stream.notes.repairs["invalid_utf8"] += found.count("\ufffd")
+    return found
 
 
 def _pdf_text(stream: FileStream, data: bytes) -> str:

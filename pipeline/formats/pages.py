@@ -2,46 +2,73 @@
 
 import re
 from collections import Counter
-from itertools import chain, pairwise
+from functools import partial
+from itertools import chain, pairwise, takewhile
 
 import regex
 
 from tokenloom.pipeline.text.shingles import UNSPACED
 
 Page = list[str]
+Key = tuple[str, int | None]  # a line's text, and how far a number in it is from the page's
 
 _FEWEST_PAGES = 3
-# A page's number stands at either end of a running head, as in "12" or "Page 3 of 10".
-_PAGE_NUMBER = re.compile(r"^\W*\d+\b|\b\d+(?:\W{1,3}(?:\w{1,4} )?\d+)?\W*$|^[ivxlc]+$")
+_DEEPEST = 4  # lines of a header or a footer
+_NUMBER = re.compile(r"(?<![\d.])\d{1,5}(?![\d.])")
 _SENTENCE_END = re.compile(r"[.!?:;。！？：।؟{}][\"'”“’»«)]?$")
 _ITEM = re.compile(r"[•◦▪–*#$-] |\d+[.)] ")
 _UNSPACED = regex.compile(rf"[{''.join(UNSPACED.values())}，、]")
 
 
 def without_running_heads(pages: list[Page]) -> list[Page]:
-    """Remove the lines that stand at the top or bottom of several pages, and seldom elsewhere."""
-    keys = [[_PAGE_NUMBER.sub("#", line[:200]) for line in page] for page in pages]
-    anywhere = Counter(chain.from_iterable(keys))
-    at_edges = Counter(page[at] for page in keys for at in _edges(page))
-    on_pages = Counter(key for page in keys for key in {page[at] for at in _edges(page)})
+    """Remove the lines that stand at the top or bottom of several pages, and seldom elsewhere.
+
+    They are equal but for a number that keeps step with the pages, or begin alike in capitals.
+    """
+    anywhere, at_edges, on_pages = (
+        Counter(chain.from_iterable(pages)),
+        Counter[str](),
+        Counter[Key](),
+    )
+    for number, page in enumerate(pages):
+        edge = [page[at] for at in {*chain(*_edges(page))}]
+        at_edges.update(edge)
+        on_pages.update({key for line in edge for key in _keys(line, number)})
     fewest = min(_FEWEST_PAGES, max(len(pages), 2))
-    heads = {
-        key
-        for key, count in at_edges.items()
-        if on_pages[key] >= fewest and count >= 0.8 * anywhere[key] and re.search(r"[\w#]", key)
-    }
-    heads |= {"#"} if on_pages["#"] >= fewest else set()  # tables have bare numbers too
-    kept = [
-        [line for at, line in enumerate(page) if key[at] not in heads or at not in _edges(page)]
-        for page, key in zip(pages, keys, strict=True)
-    ]
+    heads = {key for key, count in on_pages.items() if count >= fewest}
+    offsets = {offset for _, offset in heads if offset is not None}
+
+    def is_head(number: int, page: Page, at: int) -> bool:
+        if heads.intersection(keys := _keys(line := page[at], number)):
+            return line.isdecimal() or at_edges[line] >= 0.8 * anywhere[line]
+        ends = {line.split()[0], line.split()[-1]} if at in (0, len(page) - 1) else set()
+        return len(keys) > 1 and any(str(number + offset) in ends for offset in offsets)
+
+    kept = []
+    for number, page in enumerate(pages):
+        gone = {
+            at for edge in _edges(page) for at in takewhile(partial(is_head, number, page), edge)
+        }
+        kept.append([line for at, line in enumerate(page) if at not in gone])
     return kept if any(kept) else pages
 
 
-def _edges(page: Page) -> set[int]:
-    """Return the places of the first and last line, and on a full page those next to them too."""
-    count = 2 if len(page) > 8 else min(len(page), 1)
-    return {*range(count), *range(len(page) - count, len(page))}
+def _keys(line: str, page: int) -> list[Key]:
+    """Return the ways in which a line may recur on other pages."""
+    if len(line) > 200 or not re.search(r"\w", line):
+        return []
+    words = line.split()
+    start = " ".join(words[:3]) if len(words) > 4 and line.isupper() else line
+    keys: list[Key] = [("i" if re.fullmatch("[ivxlc]+", line) else start, None)]
+    for found in _NUMBER.finditer(line):
+        keys.append((f"{line[: found.start()]}#{line[found.end() :]}", int(found[0]) - page))
+    return keys
+
+
+def _edges(page: Page) -> tuple[range, range]:
+    """Return the places of the first and of the last lines, each from the edge inward."""
+    count = min(max(len(page) // 4, 1), _DEEPEST, len(page))
+    return range(count), range(len(page) - 1, len(page) - 1 - count, -1)
 
 
 def paragraphs(pages: list[Page]) -> str:

@@ -105,12 +105,16 @@ class Notes:
 
     lines: int = 0
     repairs: Counter[str] = field(default_factory=Counter)
-    # These two are for `init`. The second is for the text's field, in a workbook or an archive.
+    # The rest is for `init`.
     running_heads: int = 0
-    refusal: TokenloomError | None = None
+    refusal: TokenloomError | None = None  # for the text's field, in a workbook or an archive
+    members: int = 0  # of an archive, that were read
+    unknown_members: Counter[str] = field(default_factory=Counter)  # by suffix
 
     def absorb(self, member: "Notes") -> None:
         """Take over what was learned about an archive's member. Its lines are its own."""
         self.repairs += member.repairs
         self.running_heads += member.running_heads
+        self.members += member.members
+        self.unknown_members += member.unknown_members
         self.refusal = self.refusal or member.refusal

@@ -6,6 +6,7 @@ archive.
 """
 
 import contextlib
+import errno
 import io
 import lzma
 import os
@@ -76,7 +77,10 @@ def read_archive(
                 continue
             if member.name not in wanted:
                 notes.repairs["skipped_members"] += 1
+                if not formats.format_by_name(member.name) and not _is_hidden(member.name):
+                    notes.unknown_members[os.path.splitext(member.name)[1].lower()] += 1
                 continue
+            notes.members += 1
             for batch in _read_member(stream, member, purpose, room, depth):
                 batch.member = f"{member.name}/{batch.member}".removesuffix("/")
                 yield batch
@@ -92,7 +96,7 @@ def read_archive(
 def _wanted(names: list[str], purpose: layouts.Purpose) -> set[str]:
     def is_data(name: str) -> bool:
         folder, slash, base = name.rpartition("/")
-        if any(map(layouts.is_hidden, name.split("/"))):
+        if _is_hidden(name):
             return False
         return bool(formats.format_by_name(name)) or layouts.is_data(
             base, lambda other: folder + slash + other in present
@@ -102,6 +106,10 @@ def _wanted(names: list[str], purpose: layouts.Purpose) -> set[str]:
     paths = [f"/{name}" for name in names if is_data(name)]
     left_out = layouts.left_out(paths, "", "", purpose, lambda path: b"")
     return {path[1:] for path in paths if path not in left_out}
+
+
+def _is_hidden(name: str) -> bool:
+    return any(map(layouts.is_hidden, name.split("/")))
 
 
 def _read_member(
@@ -190,7 +198,9 @@ def _held(member: _Member, name: str) -> Iterator[Source]:
                     source = replace(source, content=(copy := tempfile.TemporaryFile()))  # noqa: SIM115
                     stack.enter_context(copy).writelines(iter(lambda: file.read(1 << 20), b""))
                     copy.flush()
-        except (NotImplementedError, ValueError, *_DAMAGE) as error:
+        except (NotImplementedError, ValueError, OSError, *_DAMAGE) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise  # the disk has failed, whereas bzip2 gives damage no number
             raise NoText(BROKEN, f"it cannot be unpacked ({error})") from None
         yield source
 

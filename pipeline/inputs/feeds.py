@@ -3,13 +3,14 @@
 Each is copied to a scratch file once, and is then a file like any other, known by its content.
 """
 
+import contextlib
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit, urlunsplit
+from urllib.parse import urlsplit, urlunsplit
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
@@ -23,14 +24,15 @@ from tokenloom.pipeline.storage.bucket import one_line
 from tokenloom.pipeline.storage.objects import stat
 
 STDIN = "-"
+_SUFFIXES = {"text/csv": ".csv", "text/tab-separated-values": ".tsv", "application/json": ".json"}
 _PIECE = 1 << 20
 _PATIENCE = 60  # seconds for which a server may be silent
 
 
 class Feed(NamedTuple):
     name: str
-    file: str  # a file's name, whose suffix may tell the format
-    pieces: Callable[[], Iterator[bytes]]
+    # Returns a file's name, whose suffix may tell the format, and the content.
+    open: Callable[[], tuple[str, Iterator[bytes]]]
     validation: bool
     is_ours: bool = False
 
@@ -42,17 +44,14 @@ def is_feed(item: Any) -> bool:
 
 def feed_of(item: str | Table, validation: bool) -> Feed:
     if isinstance(item, Table):
-        return Feed(item.name, "table.jsonl", item.json_lines, validation, is_ours=True)
+        return Feed(item.name, lambda: ("table.jsonl", item.json_lines()), validation, is_ours=True)
     if item == STDIN:
-        return Feed("<stdin>", "stdin", _standard_input, validation)
+        return Feed("<stdin>", lambda: ("stdin", _standard_input()), validation)
     # A password, or the signature in a query, must not end up in the dataset or in a message.
     parts = urlsplit(item)
     query = parts.query and xxh3_64_hexdigest(parts.query.encode())[:8]
     name = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, query, ""))
-    file = re.sub(r"[^\w.-]", "_", unquote(parts.path.rpartition("/")[2]), flags=re.ASCII)[-100:]
-    if not format_by_name(file):  # a page's address may end in .php, or in anything else
-        file = "download"
-    return Feed(name, file, partial(_download, item, name), validation)
+    return Feed(name, partial(_download, item, name), validation)
 
 
 def stage(feed: Feed, folder: str) -> Source:
@@ -63,12 +62,12 @@ def stage(feed: Feed, folder: str) -> Source:
     """
 
     def hashed() -> Iterator[bytes]:
-        for piece in feed.pieces():
+        for piece in pieces:
             digest.update(piece)
             yield piece
 
-    storage, digest = open_storage(folder), xxh3_64()
-    name = f"input-{xxh3_64_hexdigest(feed.name.encode())}-{feed.file}"
+    storage, digest, (file, pieces) = open_storage(folder), xxh3_64(), feed.open()
+    name = f"input-{xxh3_64_hexdigest(feed.name.encode())}-{file}"
     storage.write_pieces(name, hashed())
     path = storage.path(name)
     stored = stat(path) if storage.is_remote else None
@@ -90,15 +89,33 @@ def _standard_input() -> Iterator[bytes]:
     sys.stdin.close()
 
 
-def _download(url: str, name: str) -> Iterator[bytes]:
+def _download(url: str, name: str) -> tuple[str, Iterator[bytes]]:
+    import requests
+
+    def pieces() -> Iterator[bytes]:
+        with _naming_failure(url, name), answer:
+            yield from answer.iter_content(_PIECE)
+
+    with _naming_failure(url, name):
+        answer = requests.get(url, stream=True, timeout=_PATIENCE)
+    if answer.status_code != 200:
+        answer.close()
+        status = f"{answer.status_code} {answer.reason}".strip()
+        raise StoreError(f"cannot download {name}: the server answered {status}.")
+    media = answer.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    file = re.sub(r"[^\w.-]", "_", urlsplit(url).path.rpartition("/")[2], flags=re.ASCII)[-100:]
+    named = format_by_name(file)
+    if media == "text/html" and not (named and named.is_binary):  # a page may be about a .md file
+        return "page.html", pieces()
+    return file if named else f"download{_SUFFIXES.get(media, '')}", pieces()
+
+
+@contextlib.contextmanager
+def _naming_failure(url: str, name: str) -> Iterator[None]:
     import requests
 
     try:
-        with requests.get(url, stream=True, timeout=_PATIENCE) as answer:
-            if answer.status_code != 200:
-                status = f"{answer.status_code} {answer.reason}".strip()
-                raise StoreError(f"cannot download {name}: the server answered {status}.")
-            yield from answer.iter_content(_PIECE)
+        yield
     except (requests.RequestException, ValueError) as error:
         root: BaseException = error  # the outer errors quote the whole address
         while inner := root.__cause__ or root.__context__:

@@ -119,7 +119,7 @@ def list_inputs(
         tree = ListedBucket.around(item) if scheme(item) else Disk()
         search = Search(tree, out, found.skipped, "scoring" if validation else purpose, format)
         paths = list(search.expand(item))
-        warn_of_documents([*paths, *found.skipped], format)
+        warn_of_documents(paths, found.skipped, format)
         if not paths:
             raise NothingYet(
                 f"{item} holds no file to read. Those end in {listed(suffixes(format), 'or')}, and "
@@ -145,16 +145,24 @@ def _is_picked(path: str, format: str | None) -> bool:
     return bool(format_by_name(path) and chosen_format(path, format))
 
 
-def warn_of_documents(paths: Iterable[str], format: str | None) -> None:
-    """Warn of documents that are skipped, or read as text, only because the extra is missing."""
-    if format != BASIC and not reads_documents(format):
-        passed = [p for p in paths if format_by_name(p) and not chosen_format(p, format)]
-        if passed:
-            more = f" and {len(passed) - 1:,} more" * (len(passed) > 1)
-            warn(
-                f"the text of {passed[0]}{more} is not extracted: in a folder such a file is "
-                f"skipped, and otherwise it is read as it is. Run: {extraction.INSTALL}"
-            )
+def warn_of_documents(read: Iterable[str], skipped: Iterable[str], format: str | None) -> None:
+    """Warn of documents that are read as plain text, or are skipped for want of the extra."""
+    if reads_documents(format):
+        return
+    paths = read if format == BASIC else [*read, *skipped]
+    if passed := [
+        path for path in paths if format_by_name(path) and not chosen_format(path, format)
+    ]:
+        more = f" and {len(passed) - 1:,} more" * (len(passed) > 1)
+        way = (
+            "This dataset has the format basic."
+            if format == BASIC
+            else f"Run {extraction.INSTALL}."
+        )
+        warn(
+            f"the text of {passed[0]}{more} is not extracted: in a folder such a file is skipped, "
+            f"and otherwise it is read as it is. {way} What was read so stays until --overwrite."
+        )
 
 
 def file_source(path: str) -> Source:

@@ -52,6 +52,8 @@ def _rows(table: Any) -> Iterable[Any]:
         for batch in pa.RecordBatchReader.from_stream(table):
             for start in range(0, len(batch), _ROWS_AT_ONCE):
                 yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
+    elif hasattr(table, "collect"):
+        raise TokenloomError("this table is lazy.", advice="Pass what its collect() returns.")
     else:  # `datasets` may have been told to give tensors or frames
         yield from table.with_format(None) if hasattr(table, "with_format") else table
 

@@ -15,6 +15,7 @@ from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline.text.code import CODE_LINE, PROMPT, is_code, unfenced
 
 UNDECIDED = ""
 
@@ -55,12 +56,6 @@ _MEANT = {
     "zh": "chinese mandarin zho chi cn",
 }
 
-# Markdown's fences, and the long strings and comments of source files. A longer row of tildes
-# underlines a heading.
-_OPENER = re.compile(
-    r"(?m)^[ \t]*+(```++(?![^`\n]*+`)|~~~(?!~)|<!--)" + r"|(\"\"\"|\'\'\'|/\*(?<!\S/\*))"
-)
-_CLOSERS = {"/*": "*/", "<!--": "-->"}
 # A block and a line each take the blank lines that follow them.
 _BLOCK = re.compile(r"(?ms)^[^\S\n]*+\S.*?(?:\n\s*\n|\Z)")
 _LINE = re.compile(r"(?m)^[^\S\n]*+\S.*(?:\s*\n)?")
@@ -68,24 +63,6 @@ _LINE = re.compile(r"(?m)^[^\S\n]*+\S.*(?:\s*\n)?")
 _SENTENCE_END = re.compile(r"[.!?:…。！？：؟۔।॥։።။។\u0e01-\u0eff][\"'”“’»«)」』]*$")
 _STOP = re.compile(r"[.!?][\"')]*+\s")
 _TECHNICAL = re.compile(r"[\d_/=$|<>{}\[\]\t]|\w  |\w\(")
-_PROMPT = re.compile(
-    r"(?:\$|>>>|[\w.-]++@[\w.-]++[: ]\S*[$#]) [^\d\s]|# [a-z/.]|(?:PS )?[A-Z]:\\\S*>"
-)
-_CODE_LINE = re.compile(
-    r"""(?ax)
-      [\#;%{}] | // | --[ ][a-z] | .*[ ](?://|[ ]\#)[ ]                # A comment.
-    | </?[a-zA-Z?!][^>]*+>$                                            # A tag.
-    | (?:[a-z]++[ ]){0,2}[\w.$\[\]-]++[ ]*+[-+*|:]?=                   # An assignment.
-    | (?:[a-z]++[ ]){0,2}[a-zA-Z_][\w.]*+\((?!s\))                     # A call.
-    | (?:-[ ])?[a-z_][\w.-]*+:(?:$|[ ]) | "[\w.$-]++"[ ]?:             # A key.
-    | \[[\w. "-]++\]$                                                  # A section.
-    | \[?(?:\d[\d/.-]*+[T ]|\w{3}[ ]++\d\d?[ ])\d\d:\d\d:\d\d          # A line of a log.
-    | import[ ][\w.]++(?:$|[,;]|[ ]as[ ]) | from[ ][\w.]++[ ]import[ ]
-    | (?:SELECT|FROM|WHERE|INSERT|UPDATE|CREATE|ORDER|GROUP|JOIN|RUN|COPY)[ ]
-    | (?:sudo|apt|apt-get|git|pip|npm|docker|cd|echo)[ ][^,]*+(?<![.:])$ | (?:fi|esac)$
-    | .*+(?<=[{}(\[;\\])(?<![a-z];)                                    # An ending.
-    """
-)
 # Inline code, options, numbers, URLs, paths and identifiers. Only ASCII is taken, since a script
 # without spaces would lose its sentence along with the path in it.
 _NOT_A_WORD = re.compile(
@@ -177,7 +154,7 @@ def guess(words: str) -> Guess | None:
 def paragraphs(text: str) -> Iterator[Paragraph]:
     """Yield the paragraphs that lie outside fences, in order."""
     last = None
-    for start, end in _unfenced(text):
+    for start, end in unfenced(text):
         for block in _BLOCK.finditer(text, start, end):
             at = block.start()
             for lines in _split(_LINE.findall(block[0]), spaced=len(block[0]) < len(text)):
@@ -195,24 +172,6 @@ def _guess_after(last: Guess | None, words: str) -> Guess | None:
     return guess(words)
 
 
-def _unfenced(text: str) -> Iterator[tuple[int, int]]:
-    """Yield the stretches of whole lines between fences. A script has none."""
-    if text.startswith("#!"):
-        return
-    start, at, unclosed = 0, 0, set[str]()
-    while opener := _OPENER.search(text, at):
-        mark, at = opener[1] or opener[2], opener.end()
-        closer = -1 if mark in unclosed else text.find(_CLOSERS.get(mark, mark), at)
-        if closer < 0 and not mark.startswith("`"):
-            unclosed.add(mark)  # Searching again for each opener would take quadratic time.
-            continue
-        yield start, max(start, text.rfind("\n", start, at) + 1)
-        if closer < 0:
-            return
-        start = at = text.find("\n", closer) + 1 or len(text)
-    yield start, len(text)
-
-
 def _split(lines: list[str], spaced: bool) -> Iterator[list[str]]:
     """Group a block's lines into paragraphs. In a `spaced` text, blank lines end paragraphs."""
     bare = [line.strip() for line in lines]
@@ -222,7 +181,7 @@ def _split(lines: list[str], spaced: bool) -> Iterator[list[str]]:
         return
     first = 0
     for at, (line, following) in enumerate(pairwise(bare), 1):
-        if spaced and _PROMPT.match(bare[first]) and len(following) <= _WRAP:
+        if spaced and PROMPT.match(bare[first]) and len(following) <= _WRAP:
             continue  # A command's output goes on until a blank line.
         if _breaks(line, following):
             yield lines[first:at]
@@ -233,11 +192,11 @@ def _split(lines: list[str], spaced: bool) -> Iterator[list[str]]:
 def _breaks(line: str, following: str) -> bool:
     if max(len(line), len(following)) > _WRAP or _ends_sentence(line):
         return True
-    if _is_code(line):
-        return _ends_sentence(following) and not _is_code(following)
+    if is_code(line):
+        return _ends_sentence(following) and not is_code(following)
     heading = 2 * len(line) < len(following)
     other_script = (size_of(line) > 1.5 * len(line)) != (size_of(following) > 1.5 * len(following))
-    return heading or other_script or _is_code(following)
+    return heading or other_script or is_code(following)
 
 
 def _ends_sentence(line: str) -> bool:
@@ -248,18 +207,14 @@ def _indented(lines: list[str]) -> bool:
     return all(line.startswith(("    ", "\t")) for line in lines)
 
 
-def _is_code(line: str) -> bool:
-    return bool(_PROMPT.match(line) or _CODE_LINE.match(line))
-
-
 def _words(lines: list[str]) -> str:
     """Return a sample of a paragraph's words, or "" if it is code."""
     bare = [line.strip() for line in lines]
     whole = " ".join(bare)
     finished = _ends_sentence(whole)
-    if any(map(_PROMPT.match, bare)) or (_indented(lines) and whole[0].islower() and not finished):
+    if any(map(PROMPT.match, bare)) or (_indented(lines) and whole[0].islower() and not finished):
         return ""
-    code = sum(len(line) for line in bare if _CODE_LINE.match(line))
+    code = sum(len(line) for line in bare if CODE_LINE.match(line))
     if code and (2 * code > len(whole) or not finished):
         return ""
     sample = " ".join(_sample(whole).split())

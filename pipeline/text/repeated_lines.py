@@ -1,22 +1,22 @@
-"""Finding the lines that recur across documents, and telling which of those are boilerplate.
+"""Finding the lines that recur across documents.
 
 A census holds pairs of a line's hash and a document's hash, and for each line only the lowest few
 documents. So two censuses merge into that of all their documents, in any order, and a document
 that is seen again, or has exact copies, counts once.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import chain, compress
+from functools import cached_property
+from itertools import chain
 from typing import Self
 
 import numpy as np
-import regex
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
+
+from tokenloom.pipeline.text.boilerplate import removable
 
 MANY = 8  # a line recurs if it is in this many documents
 _FEWEST = 3  # or if it is in nearly all, and those are at least this many
@@ -82,8 +82,12 @@ class Census:
         owners = np.searchsorted(starts, hits, "right") - 1
         for owner, place in zip(owners.tolist(), (hits - starts[owners]).tolist(), strict=True):
             found[owner].append(place)
+
+        def is_everywhere(line: str) -> bool:
+            return xxh3_64_intdigest(line.encode().strip()) in everywhere
+
         return [
-            places and _removable(text.split("\n"), places, everywhere)
+            places and removable(text, places, is_everywhere)
             for text, places in zip(texts, found, strict=True)
         ]
 
@@ -133,77 +137,3 @@ def _remembered(
     others = others[np.lexsort((ages[others], -counts[others]))]
     kept[singles] = kept[others[np.cumsum(counts[others]) <= _MOST_PAIRS]] = True
     return kept | (lines == _EVERY_DOCUMENT)
-
-
-# What a recurring line is. The first kind always stays, and the second goes wherever it stands. A
-# word or two may be a menu's entry or a speaker's name, so their neighbours decide.
-_CONTENT, _PHRASE, _WORDS, _SIGNS = range(4)
-
-_CODE = re.compile(
-    r"[;{}\[(,:：\\]$|^[)\]}]|\w\(|\w\[|\s[-+*/|:=!<>]?=\s|\w=\S*$"
-    r"|^</?\w|^[@$%]|^#[\w!]"
-    r"|^(?:import|from|use|using|package|require|include|return|raise|yield|def|class|end|fi|done"
-    r"|esac|else|then|do|pass|break|continue|begin|assert|module|local|let|const|var|set|export"
-    r"|sudo|pip|npm|git|cd|make|(?:el)?if|for|while)\b"
-)
-_LINK = re.compile(r"https?://\S+|\]\([^)]*\)")
-_HEADING = re.compile(r"#{1,6} ")
-_FENCE = re.compile(r"\s*(?:```|~~~)")
-_LETTER = regex.compile(r"\p{L}")
-_WIDE = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
-
-
-@lru_cache(maxsize=1 << 16)
-def _kind(line: str) -> int:
-    words, start = line.split(), line.strip()[:1000]
-    if _FENCE.match(start) or _HEADING.match(start):
-        return _CONTENT
-    is_sentence = len(words) > 8 and not start.endswith((";", "{"))
-    if not is_sentence and _CODE.search(_LINK.sub("", start)):
-        return _CONTENT
-    if not _LETTER.search(start):
-        return _SIGNS
-    width = len(start) + 3 * len(_WIDE.findall(start))  # such a character is worth four letters
-    if (len(words) <= 2 and width <= 24) or (len(words) <= 4 and start.isupper()):
-        return _CONTENT if line.startswith(("\t", "    ")) else _WORDS
-    return _CONTENT if line.startswith(("\t", "    ")) and len(words) <= 4 else _PHRASE
-
-
-def _removable(lines: list[str], places: list[int], everywhere: set[int]) -> list[int]:
-    """Choose among a document's recurring lines, in runs that only blank lines and rules part."""
-    kinds = {place: kind for place in places if (kind := _kind(lines[place])) in (_PHRASE, _WORDS)}
-    if not kinds:
-        return []
-    fences = list(compress(range(len(lines)), map(_FENCE.match, lines)))
-    runs: list[list[int]] = []
-    for place in kinds:
-        if fences and sum(fence < place for fence in fences) % 2:
-            continue
-        if runs and not _has_text(lines, range(runs[-1][-1] + 1, place)):
-            runs[-1].append(place)
-        else:
-            runs.append([place])
-    times = Counter(lines[place].strip() for place in kinds)
-    removed = []
-    for run in runs:
-        is_first = not _has_text(lines, range(run[0] - 1, -1, -1))
-        is_last = not _has_text(lines, range(run[-1] + 1, len(lines)))
-        last = lines[run[-1]].strip()
-        is_everywhere = xxh3_64_intdigest(last.encode()) in everywhere
-        if not is_last and len(last.split()) <= 4 and _is_speaker(last, times[last], is_everywhere):
-            run.pop()
-        is_edge = is_last or (is_first and (len(run) > 1 or is_everywhere))
-        if is_edge or len(run) > 2 or any(kinds[place] == _PHRASE for place in run):
-            removed += run
-    return removed
-
-
-def _has_text(lines: list[str], places: range) -> bool:
-    return any(_LETTER.search(lines[place]) for place in places)
-
-
-def _is_speaker(name: str, times: int, is_everywhere: bool) -> bool:
-    """Judge a few words that text follows. A menu is at most above and below a page."""
-    is_set_off = name.isupper() or (name.endswith(".") and name.istitle())
-    is_name = is_set_off or len(name.split()) <= 2 or name.split()[-1].istitle()
-    return (is_name and times > 2) or (is_set_off and not is_everywhere)

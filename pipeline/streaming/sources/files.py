@@ -269,7 +269,7 @@ class WatchedFiles:
             is_news = reason in UNREAD and suffix not in self._said
             if is_news and len(self._said) < 10 and not is_temporary(path):
                 self._said.add(suffix)
-                warn_of_documents([path], format := self._settings.format)
+                warn_of_documents([], [path], format := self._settings.format)
                 say(
                     f"Skipped {path} and any like it. A folder's files are read if they end in "
                     f"{' '.join(suffixes(format))}; a glob such as '*.log' names others."

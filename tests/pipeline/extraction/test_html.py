@@ -76,3 +76,21 @@ def test_a_page_without_text_says_why(data, reason):
     with pytest.raises(NoText) as caught:
         main_text(data, None)
     assert caught.value.args[0] == reason
+
+
+def test_a_page_of_several_articles_or_of_comments_gives_them_all(prose):
+    posts = prose(6, words=80)
+    for tag in ("<article>{}</article>", '<div class="comment">{}</div>'):
+        body = "".join(tag.format(f"<p>{post}</p>") for post in posts)
+        text = main_text(f"<html><body><h1>Thread</h1>{body}</body></html>".encode(), None)
+        assert [post in text for post in posts] == [True] * 6
+
+
+def test_one_bad_byte_costs_one_character(make):
+    page = make.page(FIRST, SECOND).replace(b"Sturm", b"St\xffrm")
+    assert main_text(page, None) == BOTH.replace("Sturm", "St\ufffdrm")
+
+
+def test_powers_and_empty_cells_keep_their_meaning():
+    row = "<table><tr><td>a</td><td></td><td>10<sup>6</sup></td></tr></table>"
+    assert whole_text(row.encode()) == "a | | 10^6"

@@ -233,3 +233,21 @@ def test_the_lines_of_a_paragraph_are_joined_across_pages():
     expected = f"Tides\n{first[1]} {second[0]} so they say.\n\n• Ebb"
     assert paragraphs([first, second]) == expected
     assert paragraphs([["潮水每天沿着整个海岸上涨两", "次。"]]) == "潮水每天沿着整个海岸上涨两次。"
+
+
+def test_a_number_in_a_running_head_keeps_step_with_the_pages():
+    bodies = [[f"Revenue: {100 + 7 * n}", *(f"{w} {n}." for w in WORDS)] for n in range(5)]
+    pages = [["ACME", "Secret", f"Draft | Page {n} | 2025", *b] for n, b in enumerate(bodies, 8)]
+    assert without_running_heads(pages) == bodies
+
+
+def test_a_word_that_is_broken_keeps_only_its_own_hyphen(make, prepare, folder_of):
+    lines = ["A well-known and ordi-", "nary way is well-", "known as state-of-the-", "art."]
+    [text] = in_order(prepare(folder_of({"a.pdf": make.pdf(lines)})))
+    assert text == "A well-known and ordinary way is well-known as state-of-the-art."
+
+
+def test_a_document_under_a_wrong_name_is_not_taken_for_markup(make, prepare, folder_of):
+    files = {"a.html": make.pdf(["A PDF."]), "b.aspx": b"<!-- saved -->\n" + make.page("A page.")}
+    folder = folder_of(files | {"c.zip": make.docx(make.paragraph("Up ↑ it went."))})
+    assert in_order(prepare(sorted(folder.iterdir()))) == ["A PDF.", "A page.", "Up ↑ it went."]

@@ -117,3 +117,10 @@ def test_a_large_zip_file_is_shared_among_tasks(make, prepare, folder_of, monkey
     split = prepare(folder, out="split", workers=1)
     assert len(places(split, folder)) == 80
     assert files_of(split.path) == files_of(whole.path)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_damage_under_any_compression_is_a_drop(make, prepare, folder_of, drops, method):
+    data = bytearray(make.zipped({"a.txt": "Lost. " * 99, "b.txt": "Good."}, method))
+    data[44:48] = b"\xff" * 4
+    assert drops(prepare(folder_of({"a.zip": bytes(data)}))) == {"a.zip/a.txt": "broken"}

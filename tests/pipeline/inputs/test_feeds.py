@@ -25,6 +25,7 @@ def site(monkeypatch):
             data = server.files.get(self.path)
             self.send_response(404 if data is None else 200)
             self.send_header("Content-Length", len(data or b"") + 9 * (self.path == "/cut.txt"))
+            self.send_header("Content-Type", server.types.get(self.path, "application/x"))
             self.end_headers()
             self.wfile.write(data or b"")
 
@@ -34,6 +35,7 @@ def site(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1", prepend=",")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.types = {"/blob/a.md": "text/html; charset=utf-8", "/export": "text/csv"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -76,6 +78,11 @@ def test_a_url_is_read_and_its_changes_are_added(make, prepare, site, texts_of, 
     site.files["/a.csv?key=sesame"] = b"text\nOwl.\n"
     assert texts_of(dataset := prepare(urls)) == ["A page.", "One.", "Owl."]
     assert not any(b"sesame" in data for data in files_of(dataset.path).values())
+
+
+def test_the_server_may_tell_the_format(make, prepare, site, texts_of):
+    site.files = {"/blob/a.md": make.page("A page."), "/export": b"n,text\n1,A cell.\n"}
+    assert texts_of(prepare([site.url + path for path in site.files])) == ["A cell.", "A page."]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,11 @@ def test_what_frames_every_document_goes(bodies, frame):
         "#include <stdio.h>\nint main(void)\n{{\n    puts({0});\n    return 0;\n}}\n",
         "import numpy as np\n\ndef main():\n    {0}\n    pass\n\nmain()",
         "if true\nthen\n  {0}\nfi\nend\nend",
+        "/* This is free, and you may pass it on\n   under the terms that came with it. */\n{0}",
+        "FROM python:3\nWORKDIR /app\nRUN echo {0}\nUSER app",
+        "#!/bin/sh\ncase $1 in\nconfigure)\ncat <<EOF\n{0}\nAll is set up now\nEOF",
+        "<|user|>\n{0}\n<|assistant|>\n{0}!\n<|end|>",
+        "{0}\n| Name | Type |\n|---|---|\n1 teaspoon salt.\n{0}!",
         "{0}\n```\nReading package lists and more\n```",
         "# How to install it\n\n{0}\n\n## Usage\n\n{0}.\n\n---",
         "First Citizen:\n{0}\n\nKING HENRY IV:\n{0}!",
@@ -59,10 +66,48 @@ def test_a_speaker_who_opens_a_document_stays(bodies, names):
         assert cleaned([f"Read more plays at our site\n{text}" for text in speeches]) == speeches
 
 
+@pytest.mark.parametrize(
+    "names", [("HAMLET", "FIRST CLOWN"), ("Hamlet", "Horatio", "Duke of Venice"), ("太郎", "花子")]
+)
+def test_a_dialogue_keeps_its_speakers_and_their_short_replies(prose, names):
+    rng = random.Random(0)
+    speeches = [*prose(400), *["Yes.", "I do not know.", "(under her breath)\nNo."] * 40]
+    scenes = [
+        "\n\n".join(f"{rng.choice(names)}\n{rng.choice(speeches)}" for _ in range(8))
+        for _ in range(60)
+    ]
+    assert cleaned(scenes) == scenes
+    assert cleaned([f"Read more plays at our site\n{scene}" for scene in scenes]) == scenes
+
+
+@pytest.mark.parametrize(
+    "endings", [("positive", "negative"), ("Answer: Yes, it is.", "Answer: No.")]
+)
+def test_a_label_at_a_document_s_end_stays(bodies, endings):
+    texts = [f"{body}\n{endings[n % 2]}" for n, body in enumerate(bodies)]
+    assert cleaned(texts) == texts
+
+
+def test_versions_of_one_text_keep_it(bodies):
+    drafts = ["\n".join([f"Draft {n}", *bodies[:4]]) for n in range(9)]
+    assert cleaned(drafts + bodies[4:])[:9] == drafts
+
+
+def test_markdown_loses_the_links_below_its_title(bodies):
+    texts = [f"# Part {n}\n\n{body}\n\n| a | b |\n|---|---|" for n, body in enumerate(bodies)]
+    linked = [text.replace("\n\n", "\n\n[Home](/) | [Guide](/g)\n\n", 1) for text in texts]
+    assert cleaned(linked) == texts
+
+
+def test_a_listing_loses_the_banner_above_it(bodies):
+    listings = [f'int main() {{\n  puts("{body}");\n  return 0;\n}}' for body in bodies]
+    assert cleaned([f"Welcome to the Harbour Gazette\n{code}" for code in listings]) == listings
+
+
 def test_shakespeare_loses_no_speaker(shared):
     speeches = shared("data/tinyshakespeare.txt").read_text().split("\n\n")
     scenes = ["\n\n".join(speeches[at : at + 10]) for at in range(0, len(speeches), 10)]
-    assert {*boilerplate_of(speeches), *boilerplate_of(scenes)} == {"3 KING HENRY VI"}  # a header
+    assert {*boilerplate_of(speeches), *boilerplate_of(scenes)} == set()
 
 
 def test_a_line_must_be_in_eight_documents_or_in_nearly_all(bodies):

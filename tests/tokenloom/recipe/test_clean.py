@@ -74,3 +74,11 @@ def test_a_recipe_may_name_norwegian_without_quotes(tmp_path):
     for value in ("no", "[no, da]"):
         (tmp_path / "r.yaml").write_text(f"out: o\nprepare:\n  inputs: .\n  language: {value}\n")
         assert load_recipe(str(tmp_path / "r.yaml")).prepare.language[0] == "no"
+
+
+def test_an_archive_is_judged_as_a_folder_is(init, make):
+    records = "".join(f'{{"body": "{GERMAN.format(n)}"}}\n' for n in range(20))
+    members = {"README.md": "Hello", "a.jsonl": records} | {f"{n}.odt": "" for n in range(9)}
+    said, recipe = init({"a.zip": make.zipped(members)})
+    assert recipe.prepare.text_field == "body"
+    assert "(9 .odt)" in said.err

@@ -45,10 +45,10 @@ def execute(arguments: Namespace) -> None:
     listing = list_inputs(arguments.inputs, format=given.format)
     if listing.skipped:
         say(f"Skipped {listing.describe_skipped()}.")
-    if warning := unread_warning(listing):
-        warn(warning)
     with Sampler(listing) as sampler:
         settings, sample, reasons = settle(sampler, given)
+    if warning := unread_warning(listing, sample.notes):
+        warn(warning)
     if sample.malformed:
         warn(f"{len(sample.malformed):,} of the sampled records cannot be read. The first:")
         say(f"  {sample.malformed[0]}.")

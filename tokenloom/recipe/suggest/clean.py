@@ -62,8 +62,8 @@ def _why_drop_lines(sample: Sample) -> str:
         if count >= _OF_DOCUMENTS * documents or share >= _OF_TEXT:
             quoted = escaped(line if len(line) <= 40 else f"{line[:39]}…")
             return f'{count:,} of {documents:,} documents have the line "{quoted}"'
-    if sample.running_heads >= _RUNNING_HEADS:
-        return f"the PDFs have {sample.running_heads:,} running heads and page numbers"
+    if sample.notes.running_heads >= _RUNNING_HEADS:
+        return f"the PDFs have {sample.notes.running_heads:,} running heads and page numbers"
     return ""
 
 
@@ -96,19 +96,24 @@ def _size(texts: list[str]) -> int:
     return sum(len(text.encode()) for text in texts)
 
 
-def unread_warning(listing: Listing) -> str:
-    """Word a warning if most files are skipped. The pictures and styles of pages do not count."""
-    unread = [path for path, reason in listing.skipped.items() if reason in UNREAD]
-    if any(format_by_name(source.path) is HTML for source in listing.files):
-        unread = [
-            p for p in unread if not (mimetypes.guess_type(p)[0] or "").startswith(_PAGE_PARTS)
-        ]
-    total = len(unread) + len(listing.files)
-    if 2 * len(unread) <= total:
+def unread_warning(listing: Listing, notes: Notes) -> str:
+    """Word a warning if most files are skipped, in folders and in the sampled archives.
+
+    Pictures and styles do not count where they may belong to pages.
+    """
+    unread = (path for path, reason in listing.skipped.items() if reason in UNREAD)
+    suffixes = Counter(os.path.splitext(path)[1].lower() for path in unread) + notes.unknown_members
+    if notes.members or any(format_by_name(source.path) is HTML for source in listing.files):
+        for suffix in list(suffixes):
+            if (mimetypes.guess_type(f"a{suffix}")[0] or "").startswith(_PAGE_PARTS):
+                del suffixes[suffix]
+    total = suffixes.total() + len(listing.files) + notes.members
+    if 2 * suffixes.total() <= total:
         return ""
-    suffixes = Counter(os.path.splitext(path)[1].lower() or "without a suffix" for path in unread)
-    kinds = listed(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
+    kinds = listed(
+        f"{count:,} {suffix or 'without a suffix'}" for suffix, count in suffixes.most_common(4)
+    )
     return (
-        f"most of the input would go unread: {len(unread):,} of {total:,} files ({kinds}). If they "
-        "are text, name them with a glob such as 'FOLDER/**/*.SUFFIX'; if not, convert them."
+        f"most of the input would go unread: {suffixes.total():,} of {total:,} files ({kinds}). "
+        "If they are text, name them with a glob such as '**/*.SUFFIX'; if not, convert them."
     )

@@ -3,6 +3,7 @@
 `settle` chooses the settings that the user left open: the text's column, and what a document is.
 """
 
+import contextlib
 import dataclasses
 import os
 import random
@@ -29,6 +30,7 @@ _SECONDS = 3.0  # the time allowed for a generator, or for many small files
 _EXTRACTING_SECONDS = 20.0  # and for documents, which are slow to read
 _FEW_DOCUMENTS = 10
 _MOST_FIELDS = 40
+_NO_TEXT_FIELD = 'no field is named "text", and this one holds the most prose'
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Sample:
     is_whole: bool  # or else `text_bytes` is an estimate
     is_open_ended: bool  # a generator had more, so `text_bytes` is a lower bound
     malformed: list[str]  # a file, a line and a cause each
-    running_heads: int = 0  # lines of that kind, in the PDFs that were read
+    notes: Notes = field(default_factory=Notes)  # on the files that were read
 
 
 class Sampler:
@@ -68,9 +70,12 @@ class Sampler:
                 break
         texts = list(dict.fromkeys(text for head in heads for text in head.texts))
         malformed = [fault for head in heads for fault in head.faults]
+        notes = Notes()
+        for head in heads:
+            notes.absorb(head.notes)
         if not texts:
-            for refusal in filter(None, (head.notes.refusal for head in heads)):
-                raise refusal
+            if notes.refusal:
+                raise notes.refusal
             first = f"\n{malformed[0]}." if malformed else ""
             advice = f"Name one that holds text.{first}"
             raise TokenloomError("the input has no document.", advice=advice)
@@ -80,8 +85,7 @@ class Sampler:
         total = in_files_opened * distinct * sum(sizes) / sum(sizes[: len(heads)])
         is_whole = len(heads) == len(sizes) and all(head.is_whole for head in heads)
         is_whole &= not self._is_open_ended
-        running_heads = sum(head.notes.running_heads for head in heads)
-        return Sample(texts, round(total), is_whole, self._is_open_ended, malformed, running_heads)
+        return Sample(texts, round(total), is_whole, self._is_open_ended, malformed, notes)
 
     def _staged(self, generator: Generator) -> Source:
         path = os.path.join(self._folder.name, f"{len(os.listdir(self._folder.name))}.jsonl")
@@ -158,11 +162,17 @@ def settle(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample,
     settings, reasons = given, {}
     try:
         sample = sampler.take(settings)
+        lacking = sample.notes.refusal  # a workbook or a member is dropped for this, not refused
+        if isinstance(lacking, NoSuchField) and not (given.text_field or given.template):
+            with contextlib.suppress(TokenloomError):
+                other = dataclasses.replace(given, text_field=_text_field(sampler, given, lacking))
+                if (more := sampler.take(other)).text_bytes > sample.text_bytes:
+                    settings, sample, reasons["text_field"] = other, more, _NO_TEXT_FIELD
     except NoSuchField as refusal:
         if given.text_field or given.template or refusal.option == "id_field":
             raise
         settings = dataclasses.replace(given, text_field=_text_field(sampler, given, refusal))
-        reasons["text_field"] = 'no field is named "text", and this one holds the most prose'
+        reasons["text_field"] = _NO_TEXT_FIELD
         try:
             sample = sampler.take(settings)
         except NoSuchField as second:
@@ -173,9 +183,9 @@ def settle(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample,
     if given.document == "auto" and sample.is_whole and len(sample.texts) < _FEW_DOCUMENTS:
         for document in ("paragraph", "line"):
             finer = dataclasses.replace(settings, document=document)
-            if len((other := sampler.take(finer)).texts) >= _FEW_DOCUMENTS:
+            if len((cut := sampler.take(finer)).texts) >= _FEW_DOCUMENTS:
                 reasons["document"] = "whole files would be too few to hold some out for validation"
-                return finer, other, reasons
+                return finer, cut, reasons
     return settings, sample, reasons
 
 
@@ -185,11 +195,11 @@ def _text_field(sampler: Sampler, given: ReadSettings, refusal: NoSuchField) -> 
     lengths = {}
     for name in refusal.names[:_MOST_FIELDS]:
         try:
-            texts = head_of(source, dataclasses.replace(given, text_field=name), 0).texts
+            head = head_of(source, dataclasses.replace(given, text_field=name), 0)
         except TokenloomError:
             continue
-        if texts and fmean(map(_is_prose, texts)) >= 0.5:
-            lengths[name] = sum(map(len, texts))
+        if head.texts and fmean(map(_is_prose, head.texts)) >= 0.5:
+            lengths[name] = sum(map(len, head.texts))
     rivals = [name for name, length in lengths.items() if length * 3 > max(lengths.values())]
     if not rivals:
         raise refusal
