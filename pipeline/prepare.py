@@ -308,6 +308,8 @@ def _job_template(
 ) -> tuple[Job, Tokenizer | None]:
     """Load what the settings name. Return a job without an id, and the tokenizer, if named."""
     augmentation = Augmentation.from_specs(settings.augment, settings.copies or 0, settings.seed)
+    if settings.chat:
+        augmentation.check_for_chat()
     cleaning = Cleaning.from_settings(settings, storage)
     tokenizer = None
     if not settings.vocabulary_to_learn:

@@ -242,6 +242,18 @@ class GenerateSettings(Settings):
     )
     seed: int | None = option(None, "makes the text repeatable; by default it varies", minimum=0)
     chat: bool = option(False, "take the prompt as a user's message, and give only the reply")
+    system: str | None = option(
+        None, "the system's message, which goes first in a chat", metavar="TEXT"
+    )
+
+    def __post_init__(self, spell: Spelling) -> None:
+        super().__post_init__(spell)
+        if self.chat and self.suffix is not None:
+            raise TokenloomError(
+                f"{spell('chat')} and {spell('suffix')} cannot be used together.", option="suffix"
+            )
+        if self.system is not None and not self.chat:
+            raise TokenloomError(f"{spell('system')} needs {spell('chat')}.", option="system")
 
 
 @dataclass(frozen=True)

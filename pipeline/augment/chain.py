@@ -249,9 +249,20 @@ class Augmentation:
                 step.check(tokenizer)
         return tokenizer.with_fim_tokens() if self.needs_fim_tokens else tokenizer
 
-    def learn_tokenizer(self, sample: list[bytes], size: int) -> Tokenizer:
+    def learn_tokenizer(self, sample: list[bytes], size: int, chat: bool = False) -> Tokenizer:
         """Learn a vocabulary of this size, which includes the tokens that these steps need."""
-        return self.fitted(learn_bpe(sample, size, fim_tokens=self.needs_fim_tokens))
+        return self.fitted(learn_bpe(sample, size, self.needs_fim_tokens, chat))
+
+    def check_for_chat(self) -> None:
+        """Refuse the steps that do not turn a question into another form of it."""
+        for step in (*self.text_steps, *self.token_steps):
+            if isinstance(step, Ngram | Fim | Resegment):
+                raise TokenloomError(
+                    f"--augment {step.name} cannot be used with --chat, where an augmenter edits "
+                    "the text of the user's turns.",
+                    advice="Use one such as typo, case or rewrite.",
+                    option="augment",
+                )
 
     def copy_of(self, text: str, variant: int, place: str) -> str | None:
         """Return one copy after the text steps alone, or None if one of them discards it."""

@@ -1,6 +1,7 @@
 """What is done to documents between reading and dedup. Every step is opt-in and counted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -15,6 +16,7 @@ from tokenloom.pipeline.cleaning.masking import MASKS
 from tokenloom.pipeline.formats.source import Notes, Part
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.storage.base import Storage
+from tokenloom.pipeline.text.chat import SYSTEM, Turn, prose_of, text_of, turns_of
 from tokenloom.pipeline.text.language import checked_codes
 from tokenloom.pipeline.text.normalization import normalize
 from tokenloom.pipeline.text.repeated_lines import Census, without_lines
@@ -51,18 +53,29 @@ class Cleaning:
         if self.exclusion and not part.source.validation:
             batch.drop_where(self.exclusion.overlaps(batch.texts), "excluded")
         if census:
-            _drop_repeated_lines(batch, census, notes)
+            (_drop_from_turns if settings.chat else _drop_repeated_lines)(batch, census, notes)
+        judging = _as_prose if settings.chat else nullcontext
         if self.languages:
-            keep_languages(batch, self.languages, notes)
+            with judging(batch):  # a conversation goes whole or stays whole, so it has no repairs
+                keep_languages(batch, self.languages, Notes() if settings.chat else notes)
         if form := settings.normalize:
             notes.repairs["normalized"] += _rewrite(batch, partial(normalize, form))
         for kind, mask in MASKS.items():
             if kind in settings.mask:
                 notes.repairs[f"masked_{kind}"] += _rewrite(batch, mask)
-        for reason, unwanted in built_in_filters(settings).items():
-            batch.drop_where(unwanted(batch), reason)
-        for code in self.filters:
-            apply_user_filter(code, settings, batch, part, tolerant)
+        with judging(batch):
+            for reason, unwanted in built_in_filters(settings).items():
+                batch.drop_where(unwanted(batch), reason)
+            for code in self.filters:
+                apply_user_filter(code, settings, batch, part, tolerant)
+
+
+@contextmanager
+def _as_prose(batch: DocumentBatch) -> Iterator[None]:
+    """Show conversations as what was said. Drops last, and changes to the text do not."""
+    batch.columns["conversation"], batch.texts = batch.texts, list(map(prose_of, batch.texts))
+    yield
+    batch.texts = batch.columns.pop("conversation")
 
 
 def _languages(settings: PrepareSettings) -> tuple[str, ...]:
@@ -78,6 +91,19 @@ def _drop_repeated_lines(batch: DocumentBatch, census: Census, notes: Notes) -> 
             notes.repairs["repeated_lines"] += len(places)
     if any(blank := [not text or text.isspace() for text in batch.texts]):
         batch.drop_where(blank, "boilerplate")
+
+
+def _drop_from_turns(batch: DocumentBatch, census: Census, notes: Notes) -> None:
+    """The system's turn is meant to recur, and a turn that would be left empty stays as it is."""
+    conversations = list(map(turns_of, batch.texts))
+    found = iter(census.boilerplate([turn.content for turns in conversations for turn in turns]))
+    for at, turns in enumerate(conversations):
+        for number, (role, content) in enumerate(turns):
+            places = next(found)
+            if places and role != SYSTEM and (rest := without_lines(content, places)).strip():
+                turns[number] = Turn(role, rest)
+                notes.repairs["repeated_lines"] += len(places)
+        batch.texts[at] = text_of(turns)
 
 
 def _rewrite(batch: DocumentBatch, change: Callable[[str], str]) -> int:

@@ -207,8 +207,8 @@ class Dataset:
         tokenizer = Tokenizer(self.storage.read(TOKENIZER), path)
         if tokenizer.sha256 != self.manifest.tokenizer_sha256:
             raise TokenloomError(f"{path} is not the tokenizer that this dataset was made with.")
-        for name in ("vocab_size", "end_of_text_id"):
-            if getattr(self.manifest, name) != getattr(tokenizer, name):
+        for name in ("vocab_size", "end_of_text_id", "first_id"):
+            if getattr(self.manifest, name) not in (None, getattr(tokenizer, name)):
                 cause = f"is damaged: its {name} is not that of {TOKENIZER}."
                 raise index.damage(self.storage, MANIFEST, cause)
         return tokenizer
@@ -255,22 +255,41 @@ class Dataset:
         return np.concatenate([np.empty(0, np.int8), *shards])
 
     def documents(self, split: str | None = None) -> Iterator[dict[str, Any]]:
-        """Decode every document from the shards, with its source, line, id, variant and split."""
+        """Decode every document from the shards, with its source, line, id, variant and split.
+
+        A conversation's text is what the chat template made of it.
+        """
         self.check_sizes()
         for shard in self.shards(split):
-            segments = []
+            segments, previous = [], []
             for example in verified_examples(self.storage, shard):
                 row = decode_row(example, self.manifest.token_dtype)
                 segments.append(np.split(row.tokens, np.cumsum(row.segment_lengths)))
+                previous.append(row.segment_previous)
             for batch in index.read(self.storage, shard.index).to_batches(max_chunksize=4096):
                 for entry in batch.to_pylist():
                     places = zip(entry["rows"], entry["segments"], strict=True)
                     ids = np.concatenate([segments[row][segment] for row, segment in places])
+                    first = previous[entry["rows"][0]][entry["segments"][0]]
+                    whole = np.append(first, ids) if self.is_chat else ids[:-1]
                     yield {
-                        "text": self.tokenizer.decode(ids[:-1]),
+                        "text": self.tokenizer.decode(whole),
                         **{key: entry[key] for key in ("source", "line", "id", "variant")},
                         "split": shard.split,
                     }
+
+    @cached_property
+    def first_question(self) -> list[int]:
+        """The ids that lead up to a reply, from a held-out conversation if there is one."""
+        shard = (self.shards("val") or self.shards())[0]
+        rows = (
+            decode_row(e, self.manifest.token_dtype) for e in verified_examples(self.storage, shard)
+        )
+        for row in rows:
+            assert row.weights is not None
+            if length := int(row.weights[: row.segment_lengths[0]].argmax()):
+                return [row.segment_previous[0], *row.tokens[:length].tolist()]
+        return [self.tokenizer.first_id]
 
     def check_sizes(self) -> None:
         """Refuse a missing or shortened shard, without reading any."""

@@ -3,9 +3,13 @@
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from tokenloom.pipeline.text.chat import Encoded
 
 Integers = NDArray[np.int64]
 
@@ -22,10 +26,11 @@ class Packed:
     tokens: NDArray[np.integer]  # [rows, row_length], padded with end-of-text
     row_starts: Integers
     segment_lengths: Integers
-    segment_previous: Integers  # the token before each segment in its document, or end-of-text
+    segment_previous: Integers  # the token before each segment in its document, or the first token
     document_starts: Integers
     piece_rows: Integers
     piece_segments: Integers  # counted within the row
+    weights: NDArray[np.uint8] | None = None  # like `tokens`; for conversations, 1 marks a reply
 
 
 def pack(lengths: Integers, row_length: int) -> Integers:
@@ -68,6 +73,7 @@ def pack_documents(
     row_length: int,
     end_of_text_id: int,
     *,
+    first_id: int | None = None,
     variants: NDArray[np.integer] | None = None,
     rng: np.random.Generator | None = None,
     dtype: DTypeLike = np.int32,
@@ -75,7 +81,8 @@ def pack_documents(
     """Close each of one or more documents with end-of-text, cut the long ones, and pack them.
 
     Documents of different `variants` never share a row: a copy is about as long as its original,
-    and would often land beside it. `rng` shuffles the rows.
+    and would often land beside it. `rng` shuffles the rows. A document follows `first_id`, or else
+    end-of-text.
     """
     sizes = np.fromiter(map(len, documents), np.int64, len(documents)) + 1
     # Join the documents into one stream, in which each has an end-of-text on both sides.
@@ -85,12 +92,77 @@ def pack_documents(
     del parts
 
     piece_counts = -(-sizes // row_length)
-    document_starts = _starts(piece_counts)
     owners = np.repeat(np.arange(len(documents)), piece_counts)
-    skipped = (np.arange(len(owners)) - document_starts[owners]) * row_length
+    skipped = (np.arange(len(owners)) - _starts(piece_counts)[owners]) * row_length
     lengths = np.minimum(sizes[owners] - skipped, row_length)
     sources = 1 + _starts(sizes)[owners] + skipped
+    pieces = _Pieces(owners, sources, lengths)
+    return _packed(stream, pieces, row_length, end_of_text_id, variants, rng, first_id)
 
+
+def pack_conversations(
+    conversations: Sequence[Encoded],
+    row_length: int,
+    end_of_text_id: int,
+    *,
+    variants: NDArray[np.integer] | None = None,
+    rng: np.random.Generator | None = None,
+    dtype: DTypeLike = np.int32,
+) -> Packed:
+    """Pack conversations as `pack_documents` does, but add no token, and cut them between turns.
+
+    The first token of each is only an input, so it is stored as `segment_previous`.
+    """
+    stream = np.concatenate([one.ids for one in conversations], dtype=dtype, casting="unsafe")
+    cut = [_piece_lengths(one, row_length) for one in conversations]
+    owners = np.repeat(np.arange(len(cut)), list(map(len, cut)))
+    lengths = np.concatenate(cut, dtype=np.int64)
+    pieces = _Pieces(owners, _starts(lengths)[:-1] + owners + 1, lengths)
+    is_reply = np.concatenate([one.is_reply for one in conversations], dtype=np.uint8)
+    return _packed(stream, pieces, row_length, end_of_text_id, variants, rng, weights=is_reply)
+
+
+def exchange_lengths(conversation: Encoded) -> list[int]:
+    """Count the targets of each question with its reply. The question's first token is an input."""
+    bounds = dict.fromkeys([0, *conversation.exchanges, len(conversation.ids) - 1])
+    return [stop - start for start, stop in pairwise(bounds)]
+
+
+def _piece_lengths(conversation: Encoded, row_length: int) -> list[int]:
+    """Fill each piece with whole exchanges, and cut within one only if it is longer than a row."""
+    lengths, start = list[int](), 1
+    for length in exchange_lengths(conversation):
+        if lengths and lengths[-1] + length <= row_length:
+            lengths[-1] += length
+        else:
+            rows, rest = divmod(length, row_length)
+            cut = [row_length] * rows + [rest] * bool(rest)
+            # A short reply to a long question is kept whole, with as much as fits before it.
+            is_short = 2 * conversation.is_reply[start : start + length].sum() < length
+            lengths += cut[::-1] if is_short else cut
+        start += length
+    return lengths
+
+
+class _Pieces(NamedTuple):
+    """Stretches of a stream of tokens, in its order."""
+
+    owners: Integers  # the document of each
+    sources: Integers  # where each starts
+    lengths: Integers
+
+
+def _packed(
+    stream: NDArray[np.integer],
+    pieces: _Pieces,
+    row_length: int,
+    end_of_text_id: int,
+    variants: NDArray[np.integer] | None,
+    rng: np.random.Generator | None,
+    first_id: int | None = None,
+    weights: NDArray[np.uint8] | None = None,
+) -> Packed:
+    owners, sources, lengths = pieces
     rows, row_count = np.empty_like(lengths), 0
     groups = np.zeros_like(owners) if variants is None else variants[owners]
     for group in np.unique(groups):
@@ -104,23 +176,30 @@ def pack_documents(
     row_starts = _starts(np.bincount(rows))
     before = _starts(lengths[order])
     targets = rows[order] * row_length + before[:-1] - before[row_starts[rows[order]]]
-    tokens = np.full(row_count * row_length, end_of_text_id, dtype)
-    into, out_of = tokens.data, stream.data  # memoryviews copy short slices faster than arrays
-    for target, source, length in zip(
-        targets.tolist(), sources[order].tolist(), lengths[order].tolist(), strict=True
-    ):
-        into[target : target + length] = out_of[source : source + length]
+    moves = targets.tolist(), sources[order].tolist(), lengths[order].tolist()
 
+    def in_rows(values: NDArray[Any], padding: int) -> NDArray[Any]:
+        placed = np.full(row_count * row_length, padding, values.dtype)
+        into, out_of = placed.data, values.data  # memoryviews copy short slices faster than arrays
+        for target, source, length in zip(*moves, strict=True):
+            into[target : target + length] = out_of[source : source + length]
+        return placed.reshape(row_count, row_length)
+
+    document_starts = _starts(np.bincount(owners))
+    previous = stream[sources - 1].astype(np.int64)
+    if first_id is not None:
+        previous[document_starts[:-1]] = first_id
     piece_segments = np.empty_like(rows)
     piece_segments[order] = np.arange(len(rows)) - row_starts[rows[order]]
     return Packed(
-        tokens=tokens.reshape(row_count, row_length),
+        tokens=in_rows(stream, end_of_text_id),
         row_starts=row_starts,
         segment_lengths=lengths[order],
-        segment_previous=stream[sources[order] - 1].astype(np.int64),
+        segment_previous=previous[order],
         document_starts=document_starts,
         piece_rows=rows,
         piece_segments=piece_segments,
+        weights=None if weights is None else in_rows(weights, 0),
     )
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.text.tokenizer import Tokenizer
 
-FORMAT = 1  # of a commit, and of a manifest without `ngram_checksum`
-MANIFEST_FORMAT = 2
+FORMAT = 1  # of a commit
+MANIFEST_FORMAT = 3  # the newest; see `manifest_format`
 SPLITS = ("train", "val")
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
@@ -21,6 +22,13 @@ _KEY = re.compile("[0-9a-f]{16}")
 
 def commit_name(number: int) -> str:
     return f"commits/{number}.json"
+
+
+def manifest_format(tokenizer: Tokenizer, ngram_checksum: str | None) -> int:
+    """Return the oldest format that can describe a dataset, so that older releases may read it."""
+    if tokenizer.chat or tokenizer.first_id != tokenizer.end_of_text_id:
+        return 3
+    return 2 if ngram_checksum else 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,9 @@ class Manifest:
     tokenizer_sha256: str
     # A document is for validation if its content hash sorts below these 16 hexadecimal digits.
     val_threshold: str
-    format: int = FORMAT
+    format: int = 1
     ngram_checksum: str | None = None  # XXH3-128 of ngram.json
+    first_id: int | None = None  # the token before each document, if that is not end-of-text
 
     def to_json(self) -> dict[str, Any]:
         """Leave out what format 1 lacks, unless the dataset needs it."""
@@ -51,8 +60,10 @@ class Manifest:
             raise ValueError("it gives two values for seq_len")
         if manifest.token_dtype not in ("uint16", "uint32"):
             raise ValueError(f"there is no token_dtype {manifest.token_dtype!r}")
-        if (manifest.format == FORMAT) != (manifest.ngram_checksum is None):
-            raise ValueError("only format 2 has an ngram_checksum, and always")
+        if manifest.format < 3 and (manifest.format == 1) != (manifest.ngram_checksum is None):
+            raise ValueError("format 1 has no ngram_checksum, and format 2 always has one")
+        if manifest.format < 3 and (manifest.settings.get("chat") or manifest.first_id is not None):
+            raise ValueError("only format 3 has conversations or a first_id")
         _check_keys(manifest.val_threshold)
         return manifest
 

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     tokens: NDArray[np.integer]
     segment_lengths: list[int]
     segment_previous: list[int]
+    weights: NDArray[np.uint8] | None = None
 
 
 class DamagedRecord(Exception):
@@ -38,14 +39,19 @@ def encode_shard(packed: Packed) -> tuple[bytes, list[tuple[int, int, int]]]:
     tokens = packed.tokens.astype(packed.tokens.dtype.newbyteorder("<"), copy=False)
     data, width = tokens.reshape(-1).view(np.uint8).data, tokens[0].nbytes
     pieces: list[bytes] = []
-    for at, lengths, previous in zip(
+    weights = [b""] * len(tokens)
+    if packed.weights is not None:
+        prefix = _feature_prefix(b"weights", _BYTES_LIST, tokens.shape[1])
+        weights = [prefix + row.tobytes() for row in packed.weights]
+    for at, lengths, previous, last in zip(
         range(0, len(data), width),
         _packed_varints(packed.segment_lengths, packed.row_starts),
         _packed_varints(packed.segment_previous, packed.row_starts),
+        weights,
         strict=True,
     ):
-        header, first, second, third = _frame(width, len(lengths), len(previous))
-        example = b"".join((first, data[at : at + width], second, lengths, third, previous))
+        header, first, second, third = _frame(width, len(lengths), len(previous), len(last))
+        example = b"".join((first, data[at : at + width], second, lengths, third, previous, last))
         pieces += header, example, _checksum(example)
     blocks, offset = [], 0
     for start in range(0, len(pieces), 3 * BLOCK_ROWS):
@@ -86,6 +92,7 @@ def decode_row(example: bytes, token_dtype: str) -> Row:
         np.frombuffer(values[b"tokens"], np.dtype(token_dtype).newbyteorder("<")),
         list(_varints(values[b"segment_lengths"])),
         list(_varints(values[b"segment_previous"])),
+        np.frombuffer(values[b"weights"], np.uint8) if b"weights" in values else None,
     )
 
 
@@ -100,12 +107,15 @@ def _packed_varints(numbers: Integers, row_starts: Integers) -> list[bytes]:
 
 
 @lru_cache(maxsize=4096)
-def _frame(tokens: int, lengths: int, previous: int) -> tuple[bytes, bytes, bytes, bytes]:
-    """Return a record's header, and what precedes each of three payloads of these sizes."""
+def _frame(tokens: int, lengths: int, previous: int, last: int) -> tuple[bytes, ...]:
+    """Return a record's header, and what precedes each of three payloads of these sizes.
+
+    `last` is the size of the whole feature that may follow them.
+    """
     first = _feature_prefix(b"tokens", _BYTES_LIST, tokens)
     second = _feature_prefix(b"segment_lengths", _INT64_LIST, lengths)
     third = _feature_prefix(b"segment_previous", _INT64_LIST, previous)
-    size = len(first + second + third) + tokens + lengths + previous
+    size = len(first + second + third) + tokens + lengths + previous + last
     start = _field(1, size)
     return _header(len(start) + size), start + first, second, third
 

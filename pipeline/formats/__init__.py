@@ -27,9 +27,8 @@ from tokenloom.pipeline.formats import (
     json,
     text,
     wiki,
-    wrapped,
 )
-from tokenloom.pipeline.formats.fields import Fields
+from tokenloom.pipeline.formats.fields import Fields, NoSuchField
 from tokenloom.pipeline.formats.lines import FileStream
 from tokenloom.pipeline.formats.source import Damaged, Notes, Part, Source
 from tokenloom.pipeline.settings import AUTO, BASIC, ReadSettings
@@ -260,6 +259,18 @@ def grows_by_line(source: Source, settings: ReadSettings) -> bool:
 
 
 def format_of(stream: FileStream) -> Format:
+    format = _format_of(stream)
+    if stream.settings.chat and format.read and not format.has_fields:
+        raise NoSuchField(
+            f"{stream.name} is read as {format.name}, which has no conversations.",
+            advice="--chat reads records, as in JSON Lines, CSV or Parquet. To learn from plain "
+            "text too, prepare it apart, and name both datasets to train.",
+            option="chat",
+        )
+    return format
+
+
+def _format_of(stream: FileStream) -> Format:
     source = stream.part.source
     if source.is_ours:
         return JSONL
@@ -313,7 +324,7 @@ def _format_by_text(stream: FileStream, named: Format | None) -> Format:
     if isinstance(record, dict):
         if named is not JSON or rest.strip():
             return JSONL
-        return JSONL if wrapped.is_record(record, Fields(stream.settings).of_text[0]) else JSON
+        return JSONL if Fields(stream.settings).is_record(record) else JSON
     if named and isinstance(record, list) and not rest.strip():
         return JSON
     return named or TEXT

@@ -183,7 +183,7 @@ def _columns(schema: pa.Schema, fields: Fields, file: str) -> list[tuple[str, ..
         inner = path_of(rest, types[key])
         return inner and (key, *inner)
 
-    paths = {name: path_of(name, schema) for name in fields.all}
+    paths = {name: path_of(name, schema) for name in fields.among(schema.names)}
     for name, path in paths.items():
         if path is None:
             known = (leaf.name for member in schema for leaf in member.flatten())

@@ -95,7 +95,7 @@ def _read_documents(stream: FileStream, delimiter: str) -> Iterator[DocumentBatc
     stream.notes.repairs["title_lines"] += sum(map(_has_content, lines.peek(header.line - 1)))
     lines.skip(header.last_line)
     names = [name.strip() for name in header.names]
-    places = {name: names.index(matching(name, names) or "") for name in fields.all}
+    places = {name: names.index(matching(name, names) or "") for name in fields.among(names)}
     needed = max(at for at, name in enumerate(names) if name) + 1
     batch, size = DocumentBatch(), 0
     spaced = len(names) > 1 and all(name.startswith(" ") for name in header.names[1:])
@@ -230,6 +230,10 @@ def _first_rows(head: list[str | None], delimiter: str) -> Iterator[_Header]:
 
 def _find_header(head: list[str | None], fields: Fields, usual: str, file: str) -> _Header | None:
     """Find the first row that has the wanted columns and only narrower title rows above it."""
+
+    def wanted(header: _Header) -> list[str]:
+        return fields.among(header.names)
+
     candidates: list[_Header] = []
     for delimiter in dict.fromkeys(usual + _DELIMITERS):
         widest = 0
@@ -240,7 +244,7 @@ def _find_header(head: list[str | None], fields: Fields, usual: str, file: str) 
     fitting = [
         header
         for header in candidates
-        if all(matching(name, [n.strip() for n in header.names]) for name in fields.all)
+        if all(matching(name, [n.strip() for n in header.names]) for name in wanted(header))
     ]
     if not fitting:
         if not candidates:
@@ -256,11 +260,11 @@ def _find_header(head: list[str | None], fields: Fields, usual: str, file: str) 
         is_no_title = first.line == likely.line or _SPARK_PART.search(file)
         if is_no_title and any(map(_NO_NAME.fullmatch, first.names)):
             raise _no_header(first, fields, file)
-        missing = next(name for name in fields.all if not matching(name, names))
+        missing = next(name for name in fields.among(names) if not matching(name, names))
         raise fields.refusal(file, missing, names, "column")
     header = min(fitting, key=lambda h: (h.line, -len(h.names)))
     names = [name.strip() for name in header.names]
-    for name in fields.all:
+    for name in wanted(header):
         if names.count(matching(name, names) or "") > 1:
             raise TokenloomError(
                 f'several columns are named "{name}".',
@@ -274,7 +278,7 @@ def _numbered_header(candidates: list[_Header], fields: Fields) -> _Header | Non
     """If the fields are named as in _c1, make up a header that takes no line of the file."""
     for row in candidates:
         names = [f"_c{at}" for at in range(len(row.names))]
-        if set(fields.all) <= set(names):
+        if set(fields.among(names)) <= set(names):
             return _Header(1, row.delimiter, names, 0)
     return None
 
@@ -283,7 +287,7 @@ def _no_header(first: _Header, fields: Fields, file: str) -> TokenloomError:
     """Make the error for a table whose first row looks like data, and suggest its longest cell."""
     names = [f"_c{at}" for at in range(len(first.names))]
     longest = names[first.names.index(max(first.names, key=len))]
-    missing = next((name for name in fields.all if name not in names), fields.all[0])
+    missing = next((name for name in fields.among(names) if name not in names), fields.of_text[0])
     error = fields.refusal(file, missing, names, "column", longest)
     cells = listed(repr(cell[:40]) for cell in first.names[:10])
     cause = f"{error.cause} It seems to have no header, since its first row is {cells}."

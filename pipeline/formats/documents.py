@@ -84,7 +84,7 @@ def read_xlsx(stream: FileStream) -> Iterator[DocumentBatch]:
     if not tables:
         top = sheets[0][1][:_HEADER_WITHIN]
         names = [name.strip()[:40] for name in max(top, key=_filled) if name.strip()]
-        missing = next(name for name in fields.all if not matching(name, names))
+        missing = next(name for name in fields.among(names) if not matching(name, names))
         yield lacking(fields.refusal(stream.name, missing, names, "column"), stream.notes)
         return
     stream.notes.repairs["skipped_members"] += len(sheets) - len(tables)
@@ -107,7 +107,7 @@ def lacking(refusal: NoSuchField, notes: Notes) -> DocumentBatch:
 def _header(rows: list[list[str]], fields: Fields) -> int | None:
     """Return the number of the first row that has the wanted columns."""
     for number, row in enumerate(rows[:_HEADER_WITHIN], 1):
-        if all(matching(name, [cell.strip() for cell in row]) for name in fields.all):
+        if all(matching(name, [cell.strip() for cell in row]) for name in fields.among(row)):
             return number
     return None
 

@@ -1,4 +1,4 @@
-"""Taking a document's text and id from a record, by --text-field, --template and --id-field."""
+"""Taking a document's text and id from a record, as --text-field, --template or --chat say."""
 
 import shlex
 import string
@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.batch import MALFORMED, DocumentBatch
+from tokenloom.pipeline.batch import MALFORMED, TOO_LARGE, DocumentBatch
+from tokenloom.pipeline.formats import conversations
 from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.pipeline.text.chat import text_of
 
 MISSING = object()
 _LIKELY = ("text", "content", "body", "document", "article", "sentence", "message", "review")
@@ -29,18 +31,31 @@ class Fields:
     """The fields that the settings ask of each record."""
 
     def __init__(self, settings: ReadSettings) -> None:
-        self.id = settings.id_field
+        self.id, self._chat, self._named = settings.id_field, settings.chat, settings.text_field
         self._template = None if settings.template is None else _parsed(settings.template)
         if self._template is None:
-            self.of_text = [settings.text_field or "text"]
+            self.of_text = [settings.text_field or ("messages" if settings.chat else "text")]
         else:
             self.of_text = list(dict.fromkeys(name for _, name in self._template if name))
-        self.all = [*self.of_text, *([self.id] if self.id else [])]
         # If this is set and `record[plain]` is a string, a reader may skip `add` and take that.
-        self.plain = self.of_text[0] if self._template is None and self.id is None else None
+        is_plain = self._template is None and self.id is None and not self._chat
+        self.plain = self.of_text[0] if is_plain else None
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        """Return the fields to take from a record that has these. A conversation's may vary."""
+        layout = conversations.layout_among(names) if self._chat and not self._named else []
+        return [*(layout or self.of_text), *([self.id] if self.id else [])]
+
+    def is_record(self, whole: dict[str, Any]) -> bool:
+        """Return whether an object has one value for the text, and so is a record itself."""
+        value = lookup(whole, self.among(whole)[0])
+        is_single = value is not MISSING and not isinstance(value, dict | list)
+        return is_single or conversations.is_messages(value)
 
     def add(self, batch: DocumentBatch, record: Any, line: int) -> None:
         """Add the record's document to the batch, or its drop."""
+        if self._chat:
+            return self._add_conversation(batch, record, line)
         if record is None or isinstance(record, str):
             return batch.add(record or "", line)
         if not isinstance(record, dict):
@@ -50,6 +65,8 @@ class Fields:
             value = lookup(record, name)
             if value is MISSING:
                 return batch.drop(line, MALFORMED, f'the record has no field "{name}"')
+            if conversations.is_messages(value):
+                return batch.drop(line, MALFORMED, f'"{name}" is a conversation, so use --chat')
             if isinstance(value, dict | list | bytes) or (
                 self._template is None and not isinstance(value, str | None)
             ):
@@ -59,17 +76,35 @@ class Fields:
             text = values[self.of_text[0]]
         else:
             text = "".join(literal + values.get(name, "") for literal, name in self._template)
+        batch.add(text, line, self._id_of(record))
+
+    def _add_conversation(self, batch: DocumentBatch, record: Any, line: int) -> None:
+        held = record
+        if self._named and isinstance(record, dict):
+            held = {"messages": lookup(record, self._named)}
+            if held["messages"] is MISSING:
+                return batch.drop(line, MALFORMED, f'the record has no field "{self._named}"')
+        try:
+            text = text_of(conversations.conversation_in(held))
+        except conversations.Malformed as fault:
+            return batch.drop(line, MALFORMED, str(fault))
+        if len(text) > (most := conversations.MOST_CHARACTERS):
+            cause = f"the conversation is over the limit of {most:,} characters"
+            return batch.drop(line, TOO_LARGE, cause)
+        batch.add(text, line, self._id_of(record))
+
+    def _id_of(self, record: Any) -> str | None:
         id = lookup(record, self.id) if self.id else None
         if isinstance(id, bytes):
             id = id.hex()
-        batch.add(text, line, None if id is None or id is MISSING else str(id))
+        return None if id is None or id is MISSING else str(id)
 
     def require(self, records: Sequence[Any], file: str) -> None:
         """Refuse a file in whose first records a field never occurs: the name must be wrong."""
         objects = [record for record in records if isinstance(record, dict)]
         if not objects or any(isinstance(record, str) for record in records):
             return
-        for name in self.all:
+        for name in self.among({key for record in objects for key in record}):
             if all(lookup(record, name) is MISSING for record in objects):
                 if len(records) == 1 and (key := _wrapped_list(objects[0])):
                     raise TokenloomError(
@@ -91,10 +126,16 @@ class Fields:
         example = shlex.quote(best or (likely or names or ["NAME"])[-1])
         if name not in self.of_text:
             option, advice = "id_field", "Choose one with --id-field."
+        elif self._chat:
+            option, advice = "chat", f"--chat reads {conversations.LAYOUTS}."
+            advice += " Name another list of messages with --text-field."
         elif self._template is not None:
             option, advice = "template", "Use those in --template."
         else:
             option, advice = "text_field", f"Choose one with --text-field {example}."
+            if conversations.layout_among(known.partition(".")[0] for known in names):
+                advice = "These are conversations, so use --chat, which learns the replies."
+                advice += " To learn one field as plain text, name it with --text-field."
         cause = f'{file} has no {noun} "{name}". Its {noun}s are {listed(shown)}.'
         return NoSuchField(cause, source=file, names=names, advice=advice, option=option)
 

@@ -113,7 +113,7 @@ def _parse_leniently(stream: FileStream, raw: bytes) -> Any:
 def read_json_array(stream: FileStream) -> Iterator[DocumentBatch]:
     """Read one record at a time. A syntax error is fatal: it hides where the next one begins."""
     fields, window, checked = Fields(stream.settings), _JsonBuffer(stream), False
-    records = window.records(fields.of_text[0])
+    records = window.records(fields)
     while True:
         batch, first, full = DocumentBatch(), [], window.passed + BATCH_BYTES
         for line, record in records:
@@ -142,14 +142,14 @@ class _JsonBuffer:
         self._text, self._at = "", 0
         self.line, self.passed = 1, 0
 
-    def records(self, field: str) -> Iterator[tuple[int, Any]]:
+    def records(self, fields: Fields) -> Iterator[tuple[int, Any]]:
         """Yield each item of a top-level array, or other top-level value, after its line.
 
         If the file is one object that holds the records, each comes after its number instead.
         """
         if self._peek() == "{":
             line, first = self.line, self._value()
-            inside = None if self._peek() else wrapped.records_in(first, field, self._name)
+            inside = None if self._peek() else wrapped.records_in(first, fields, self._name)
             yield from [(line, first)] if inside is None else enumerate(inside, 1)
         while symbol := self._peek():
             if symbol != "[":

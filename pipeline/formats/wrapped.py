@@ -4,31 +4,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.formats.fields import MISSING, lookup
+from tokenloom.pipeline.formats.fields import MISSING, Fields, lookup
 
 
-def is_record(whole: dict[str, Any], name: str) -> bool:
-    """Return whether the object has one value for the field, and so is a record itself."""
-    value = lookup(whole, name)
-    return value is not MISSING and not isinstance(value, dict | list)
-
-
-def records_in(whole: dict[str, Any], name: str, file: str) -> list[Any] | None:
+def records_in(whole: dict[str, Any], fields: Fields, file: str) -> list[Any] | None:
     """Return the records that the object holds, or None if it holds none.
 
-    If none has the field `name`, return the likeliest, so that the error can offer their fields.
+    If none has the text, return the likeliest, so that the error can offer their fields.
     """
-    if not whole or is_record(whole, name):
+    if not whole or fields.is_record(whole):
         return None
-    if (column := lookup(whole, name)) is not MISSING:
+    if (column := lookup(whole, fields.among(whole)[0])) is not MISSING:
         return _rows(whole, column)
     members, names, data = list(whole.values()), whole.get("columns"), whole.get("data")
     if isinstance(names, list) and _is_list_of(list, data):  # pandas's orient="split"
         return [dict(zip(map(str, names), row, strict=False)) for row in whole["data"]]
-    if _is_numbered(whole) or (_is_list_of(dict, members) and _has(members, name)):
+    if _is_numbered(whole) or (_is_list_of(dict, members) and _has(members, fields)):
         return members  # orient="index", or a Series
     lists = dict(_lists(whole))
-    if len(fitting := [key for key, items in lists.items() if _has(items, name)]) > 1:
+    if len(fitting := [key for key, items in lists.items() if _has(items, fields)]) > 1:
         raise TokenloomError(
             f"{file} has records under several keys: {listed(fitting[:10])}.",
             advice="Save the list that you want alone, or yield its items from a generator, "
@@ -62,8 +56,8 @@ def _lists(whole: dict[str, Any], depth: int = 3) -> Iterator[tuple[str, list[An
             yield key, value
 
 
-def _has(items: list[Any], name: str) -> bool:
-    return any(isinstance(item, dict) and is_record(item, name) for item in items[:100])
+def _has(items: list[Any], fields: Fields) -> bool:
+    return any(isinstance(item, dict) and fields.is_record(item) for item in items[:100])
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

@@ -12,7 +12,7 @@ from tokenloom.pipeline.dataset import Commit, census, index
 from tokenloom.pipeline.dataset.housekeeping import retire_commits
 from tokenloom.pipeline.dataset.schema import MANIFEST, commit_name
 from tokenloom.pipeline.job import Job
-from tokenloom.pipeline.stages import tokenizer_check
+from tokenloom.pipeline.stages import conversations, tokenizer_check
 from tokenloom.pipeline.stages.accounting import Tally
 from tokenloom.pipeline.stages.plan import SMALLEST_CORPUS
 from tokenloom.pipeline.stages.survey import CENSUS
@@ -75,6 +75,7 @@ def _judge(job: Job, tally: Tally) -> None:
     tokenizer_check.judge(job, tally.fit)
     if tally.frozen or is_whole:
         job.augmentation.judge(tally.copies)
+        conversations.judge(tally, job.settings.seq_len)
 
 
 def _judge_validation(job: Job, tally: Tally) -> None:

@@ -15,7 +15,7 @@ from tokenloom.base.progress import size, warn
 from tokenloom.pipeline.augment import sampling
 from tokenloom.pipeline.dataset import Manifest
 from tokenloom.pipeline.dataset.index import Keys
-from tokenloom.pipeline.dataset.schema import FORMAT, MANIFEST_FORMAT, NGRAM, TOKENIZER, Position
+from tokenloom.pipeline.dataset.schema import NGRAM, TOKENIZER, Position, manifest_format
 from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.inputs.tasks import UNREADABLE, described
 from tokenloom.pipeline.job import Faulty, Job, share_tokenizer, shared_tokenizer
@@ -84,7 +84,7 @@ def plan(job: Job, results: Iterable[TaskRead]) -> list[Placed | Tally]:
         def learn() -> str:
             sample = _sample(job.storage, documents, threshold, text_bytes, SAMPLE_BYTES)
             entries = job.settings.vocabulary_to_learn or 0
-            learned = job.augmentation.learn_tokenizer(sample, entries)
+            learned = job.augmentation.learn_tokenizer(sample, entries, job.settings.chat)
             job.policy.require_vocabulary(job.settings, learned.vocab_size, text_bytes)
             return share_tokenizer(job.storage, learned)
 
@@ -204,8 +204,9 @@ def _manifest(
         end_of_text_id=tokenizer.end_of_text_id,
         tokenizer_sha256=tokenizer.sha256,
         val_threshold=f"{threshold:016x}",
-        format=FORMAT if ngram_checksum is None else MANIFEST_FORMAT,
+        format=manifest_format(tokenizer, ngram_checksum),
         ngram_checksum=ngram_checksum,
+        first_id=None if tokenizer.first_id == tokenizer.end_of_text_id else tokenizer.first_id,
     )
 
 

@@ -16,11 +16,13 @@ from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs.changes import content_of
 from tokenloom.pipeline.inputs.tasks import UNREADABLE, Task
-from tokenloom.pipeline.job import Fault, Job
+from tokenloom.pipeline.job import Fault, Job, shared_tokenizer
+from tokenloom.pipeline.stages import conversations
 from tokenloom.pipeline.stages.accounting import DUPLICATE, REJECTS, Reject, Tally
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.spill import DOCUMENT_WEIGHT, Spill, first_of_equals, write_spill
 from tokenloom.pipeline.stages.survey import parts_of, shared_census
+from tokenloom.pipeline.text.chat import prose_of
 from tokenloom.pipeline.text.repeated_lines import Census
 from tokenloom.pipeline.text.shingles import BANDS, band_keys
 
@@ -105,7 +107,8 @@ def _read(job: Job, task: Task) -> TaskRead:
                     cause = detail.partition("\n")[0]  # Further lines may hold a whole message.
                     result.faults.append((name, offset + line, reason, cause))
             if job.settings.dedup == "near":
-                buffer.band_keys.append(band_keys(batch.texts))
+                said = list(map(prose_of, batch.texts)) if job.settings.chat else batch.texts
+                buffer.band_keys.append(band_keys(said))
             buffer.add(source, offset, batch)
             if buffer.weight > SPILL_WEIGHT:
                 buffer.spill(job, result)
@@ -133,6 +136,8 @@ def _cleaned(
             job.cleaning.apply(
                 job.settings, batch, part, notes, job.policy.tolerates_bad_records, census
             )
+            if job.settings.chat and job.tokenizer:  # A learned one's template takes anything.
+                conversations.drop_refused(batch, shared_tokenizer(job.storage, job.tokenizer))
             yield batch
         digest = None if part.stop else content_of(part.source)
         source = part.source

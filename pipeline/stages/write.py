@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from xxhash import xxh3_128_hexdigest
 
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.dataset import Shard, index
-from tokenloom.pipeline.dataset.packing import Packed, pack_documents
+from tokenloom.pipeline.dataset.packing import Packed, pack_conversations, pack_documents
 from tokenloom.pipeline.dataset.tfrecord import encode_shard
 from tokenloom.pipeline.job import Job, shared_augmentation, shared_tokenizer
-from tokenloom.pipeline.stages import tokenizer_check
+from tokenloom.pipeline.stages import conversations, tokenizer_check
 from tokenloom.pipeline.stages.accounting import TALLIES, Tally, write_rejects
 from tokenloom.pipeline.stages.dedup import deduplicate
 from tokenloom.pipeline.stages.plan import Placed, Plan
 from tokenloom.pipeline.stages.receipts import once
 from tokenloom.pipeline.stages.spill import gather
+from tokenloom.pipeline.text.chat import prose_of
 
 
 def write(job: Job, group: tuple[int, Iterable[Any]]) -> list[Tally]:
@@ -57,12 +59,19 @@ def _tokenized(
 ) -> DocumentBatch:
     """Return the documents as token ids, each followed by its copies, which have its columns."""
     tokenizer, texts = shared_tokenizer(job.storage, plan.tokenizer), documents.texts
+    if job.settings.chat:
+        texts = [prose_of(text.decode()).encode() for text in texts]
     ids = tokenizer.encode_batch(texts)
     tally.fit += tokenizer_check.measure(tokenizer, texts, ids, plan.buckets)
-    owners, variants, sizes = list(range(len(texts))), [0] * len(texts), list(map(len, texts))
-    sampled = [False] * len(texts)
+    augmentation = None
     if split == "train" and job.settings.copies:
         augmentation = shared_augmentation(job, plan.ngram, plan.ngram_checksum)
+    if job.settings.chat:
+        seq_len = job.settings.seq_len
+        return conversations.tokenized(documents, tokenizer, augmentation, seq_len, tally)
+    owners, variants, sizes = list(range(len(texts))), [0] * len(texts), list(map(len, texts))
+    sampled = [False] * len(texts)
+    if augmentation:
         copies = augmentation.copies_of(documents, ids, tokenizer, job.settings.seq_len)
         tally.copies += copies.counts
         owners, variants = owners + copies.owners, variants + copies.variants
@@ -79,11 +88,12 @@ def _tokenized(
 
 def _pack(job: Job, plan: Plan, bucket: int, tokenized: DocumentBatch) -> tuple[Packed, pa.Table]:
     """Pack the documents into rows. Returns the rows, and the index of where each document lies."""
-    entries = tokenized.table()
-    packed = pack_documents(
+    entries, tokenizer = tokenized.table(), shared_tokenizer(job.storage, plan.tokenizer)
+    pack_plain = partial(pack_documents, first_id=tokenizer.first_id)
+    packed = (pack_conversations if job.settings.chat else pack_plain)(
         tokenized.texts,
         job.settings.seq_len,
-        shared_tokenizer(job.storage, plan.tokenizer).end_of_text_id,
+        tokenizer.end_of_text_id,
         # The trainer chooses rows by kind, so edited and sampled copies get different ones.
         variants=2 * entries["variant"].to_numpy() + entries[index.SAMPLED].to_numpy(),
         rng=np.random.default_rng([job.settings.seed, job.number, bucket]),
@@ -95,6 +105,8 @@ def _pack(job: Job, plan: Plan, bucket: int, tokenized: DocumentBatch) -> tuple[
     schema = index.DOCUMENTS
     if plan.ngram_checksum:
         schema = schema.append(entries.field(index.SAMPLED))
+    if job.settings.chat:
+        schema = pa.schema([*schema, *index.REPLIES])
     return packed, entries.select(schema.names).cast(schema).combine_chunks()
 
 

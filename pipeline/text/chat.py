@@ -22,6 +22,7 @@ _ROLE_MARKS = "\ufdd0\ufdd1\ufdd2"
 _OPEN, _CLOSE, _SPECIAL, _SPECIAL_END = "\ufdd8\ufdd9\ufdda\ufddb"
 MARKS = re.compile("[\ufdd0-\ufddf]")
 _TURN = re.compile(f"([{_ROLE_MARKS}])\n?([^{_ROLE_MARKS}]*?)\n?(?=[{_ROLE_MARKS}]|\\Z)")
+_VISIBLE = re.compile(r"\S")
 _REPLY = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}(\\s*{_SPECIAL}\\d+{_SPECIAL_END}|\\s*)")
 
 
@@ -40,8 +41,16 @@ def turns_of(text: str) -> list[Turn]:
 
 
 def prose_of(text: str) -> str:
-    """Return what was said, with a blank line between turns."""
-    return "\n\n".join(turn.content for turn in turns_of(text))
+    """Return what the user and the assistant said, with a blank line between turns.
+
+    The system's turn is left out, since it is often the same in every conversation.
+    """
+    return "\n\n".join(turn.content for turn in turns_of(text) if turn.role != SYSTEM)
+
+
+def bytes_said(turns: Sequence[Turn], *roles: str) -> int:
+    """Count the bytes of these roles' turns, or of all."""
+    return sum(len(turn.content.encode()) for turn in turns if turn.role in (roles or ROLES))
 
 
 class Refused(TokenloomError):
@@ -51,6 +60,7 @@ class Refused(TokenloomError):
 class Encoded(NamedTuple):
     ids: Ids
     is_reply: NDArray[np.bool_]  # for each token
+    exchanges: list[int]  # the first token of each turn that follows a reply
 
 
 class ChatEncoder:
@@ -96,12 +106,22 @@ class ChatEncoder:
             pieces += [before, said]
             spans.append((length + len(before), length + len(before) + len(said)))
             done, length = reply.end(), spans[-1][1]
-        encoding = self._whole.encode("".join([*pieces, marked[done:]]), add_special_tokens=False)
+        text = "".join([*pieces, marked[done:]])
+        encoding = self._whole.encode(text, add_special_tokens=False)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         is_reply = np.zeros(len(starts), bool)
         for start, end in spans:
             is_reply[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = True
-        return Encoded(self._true_ids[encoding.ids], is_reply)
+        following = filter(None, (_VISIBLE.search(text, end) for _, end in spans))
+        exchanges = np.searchsorted(ends, [found.start() for found in following], "right")
+        return Encoded(self._true_ids[encoding.ids], is_reply, exchanges.tolist())
+
+    def refusal(self, turns: Sequence[Turn]) -> str:
+        """Return why the conversation cannot be learned from, or "" if it can."""
+        try:
+            return "" if _OPEN in self.rendered(turns) else "the chat template leaves out its reply"
+        except Refused as refused:
+            return refused.cause
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
         """Return the ids after which the assistant is to speak."""
@@ -148,7 +168,7 @@ def end_ids(tokenizer: Tokenizer) -> list[int]:
     ends = [tokenizer.end_of_text_id]
     if tokenizer.chat:
         try:
-            ids, is_reply = encoder_of(tokenizer).encode([Turn(USER, "a"), Turn(ASSISTANT, "b")])
+            ids, is_reply, _ = encoder_of(tokenizer).encode([Turn(USER, "a"), Turn(ASSISTANT, "b")])
         except Refused:
             return ends
         ends[:0] = [id for id in ids[is_reply][-1:].tolist() if id in tokenizer.specials()]

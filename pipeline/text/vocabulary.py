@@ -4,8 +4,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenloom.base.progress import say, size, warn
+from tokenloom.pipeline.text.chat import turns_of
 from tokenloom.pipeline.text.long_words import pieces_to_learn
-from tokenloom.pipeline.text.tokenizer import END_OF_TEXT, FIM_TOKENS, Tokenizer
+from tokenloom.pipeline.text.tokenizer import CHAT_TOKENS, END_OF_TEXT, FIM_TOKENS, Tokenizer
 
 SAMPLE_BYTES = 32_000_000  # a vocabulary is learned from at most this much text
 
@@ -18,8 +19,16 @@ _SPLIT = (
 )
 
 
-def learn_bpe(sample: list[bytes], wanted: int, fim_tokens: bool = False) -> Tokenizer:
-    """Learn `wanted` tokens, FIM_TOKENS among them if asked, or as many as the text gives."""
+def learn_bpe(
+    sample: list[bytes], wanted: int, fim_tokens: bool = False, chat: bool = False
+) -> Tokenizer:
+    """Learn `wanted` tokens, FIM_TOKENS among them if asked, or as many as the text gives.
+
+    With `chat`, the sample holds conversations, and the tokenizer gets a template.
+    """
+    if chat:  # the template puts the role before each turn, so that is to be learned too
+        turns = (turn for text in sample for turn in turns_of(text.decode(errors="ignore")))
+        sample = ["\n".join(turn).encode() for turn in turns]
     say(f"Learning a vocabulary of {wanted:,} from {size(sum(map(len, sample)))} of text")
     learner = tokenizers.Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Sequence(
@@ -30,7 +39,7 @@ def learn_bpe(sample: list[bytes], wanted: int, fim_tokens: bool = False) -> Tok
     )
     learner.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=wanted - len(FIM_TOKENS) * fim_tokens,
+        vocab_size=wanted - len(FIM_TOKENS) * fim_tokens - len(CHAT_TOKENS) * chat,
         special_tokens=[END_OF_TEXT],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
@@ -39,6 +48,8 @@ def learn_bpe(sample: list[bytes], wanted: int, fim_tokens: bool = False) -> Tok
     tokenizer = Tokenizer(learner.to_str())
     if fim_tokens:
         tokenizer = tokenizer.with_fim_tokens()
+    if chat:
+        tokenizer = tokenizer.with_chat_template()
     if tokenizer.vocab_size < wanted:
         warn(f"the text is enough for {tokenizer.vocab_size:,} tokens only, not {wanted:,}.")
     return tokenizer

@@ -78,6 +78,13 @@ def scored(score: "Score", model: str, text: str) -> str:
     return table(f"Scored {model} on {text}.", rows)
 
 
+def exported_gguf(run: str, out: str) -> str:
+    serving = f"\nNext: {shlex.join(['llama-server', '--model', out])}"
+    return f"Exported {run} to {out}, for llama.cpp." + (
+        " Download it to serve it." if "://" in out else serving
+    )
+
+
 def gate_rows(figures: Mapping[str, Any]) -> dict[str, str]:
     rows = {
         f"{text} loss": f"{scores['loss']:.4f} ({scores['against']}: {scores['baseline']:.4f})"
@@ -111,6 +118,10 @@ def columns(title: str, rows: Sequence[tuple[str, Sequence[str]]]) -> str:
 
 def next_command(*words: str) -> str:
     return f"Next: {shlex.join(['tokenloom', *words])}"
+
+
+def next_generate(model: str, chat: bool) -> str:
+    return next_command("generate", model, *(("Hello!", "--chat") if chat else ("The",)))
 
 
 def beside(path: str, suffix: str) -> str:

@@ -13,7 +13,7 @@ from tokenloom.trainer.inference.score import Score, score_dataset, score_texts
 def score_inputs(model: str, inputs: Sequence[Any], settings: ReadSettings) -> Score:
     if dataset := _dataset_among(inputs):
         return score_dataset(model, dataset)
-    return score_texts(model, texts(inputs, settings))
+    return score_texts(model, texts(inputs, settings), settings.chat)
 
 
 def described(inputs: Sequence[str]) -> str:

@@ -57,6 +57,9 @@ SECTIONS: dict[str, type[Settings]] = {
 OWN_KEYS = {
     "format": Option(f"the version of the recipe format, which is {FORMAT}", optional=True),
     "out": Option("the folder or gs:// URL for all that is written", path=True),
+    "gguf": Option(
+        "NAME.gguf, for `run` to write the model for llama.cpp too", path=True, optional=True
+    ),
     "prepare.inputs": Option(
         "the inputs of `prepare`; `retrain` can do without", path=True, repeatable=True
     ),

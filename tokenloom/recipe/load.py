@@ -50,6 +50,7 @@ class Recipe:
     retrain: RetrainSettings
     generate: GenerateSettings
     prompts: list[str]
+    gguf: str | None
     # By dotted key, as they were spelled, but with absolute paths.
     values: dict[str, Any] = field(compare=False)
 
@@ -85,6 +86,8 @@ def load_recipe(
     elif "prepare.copies" in given:  # it is checked and unused, so one change turns augmenting off
         _settings(PrepareSettings, "prepare", given | {"prepare.augment": _Given("typo", "")}, path)
         del given["prepare.copies"]
+    if "prepare.chat" in given and "generate.suffix" not in given:
+        given.setdefault("generate.chat", given["prepare.chat"])
     return Recipe(
         out=_out(given["out"]),
         inputs=values.get("prepare.inputs", []),
@@ -93,6 +96,7 @@ def load_recipe(
         retrain=_settings(RetrainSettings, "retrain", given, path),
         generate=_settings(GenerateSettings, "generate", given, path),
         prompts=values.get("generate.prompts", [""]),
+        gguf=_gguf(given["gguf"]) if values.get("gguf") else None,
         values=values,
     )
 
@@ -244,14 +248,20 @@ def _given(key: str, node: yaml.Node, place: str, folder: Path, in_file: bool) -
     return _Given([scalar(item) for item in items], place)
 
 
-def _out(given: _Given) -> str:
-    """Return a URL as it is, and a folder as briefly as it can be named from here."""
+def _out(given: _Given, key: str = "out", kind: str = "folder") -> str:
+    """Return a URL as it is, and a path as briefly as it can be named from here."""
     if "://" not in given.value:
         folder = Path(os.path.normpath(given.value))
         return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
     if not (url := given.value.rstrip("/")).startswith("gs://"):
-        raise TokenloomError("out must be a local folder or a gs:// URL.", place=given.place)
+        raise TokenloomError(f"{key} must be a local {kind} or a gs:// URL.", place=given.place)
     return url
+
+
+def _gguf(given: _Given) -> str:
+    if not given.value.lower().endswith(".gguf"):
+        raise TokenloomError("gguf must be a file whose name ends in .gguf.", place=given.place)
+    return _out(given, "gguf", "file")
 
 
 def _check_augmenters(given: _Given) -> None:

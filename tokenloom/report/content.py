@@ -62,13 +62,15 @@ class Fit:
 
     @classmethod
     def of(cls, dataset: Dataset, documents: Sequence[Document]) -> Self:
-        is_exact = not dataset.commits.total("copies").get("kept")
+        is_exact = not dataset.commits.total("copies").get("kept") and not dataset.is_chat
         if is_exact:
             totals = list(map(dataset.totals, SPLITS))
             amount = sum(total["text_bytes"] for total in totals)
             tokens = sum(total["tokens"] - total["documents"] for total in totals)
         else:
-            amount = sum(len(d.text.encode()) if d.is_cut else d.size for d in documents)
+            amount = sum(
+                len(d.text.encode()) if d.is_cut or dataset.is_chat else d.size for d in documents
+            )
             tokens = sum(document.tokens for document in documents)
         whole = [document for document in documents if not document.is_cut]
         # A document's middle is more like the rest of the text than its title is.

@@ -97,7 +97,9 @@ def _garbled(survey: Survey) -> Iterator[Finding]:
 
 def _lines(survey: Survey) -> Iterator[Finding]:
     lines = survey.lines
-    if lines.share_of_documents >= _NOTABLE and not survey.settings.get("drop_repeated_lines"):
+    # In conversations, the template's own lines recur.
+    is_settled = survey.settings.get("drop_repeated_lines") or survey.settings.get("chat")
+    if lines.share_of_documents >= _NOTABLE and not is_settled:
         yield Finding(
             "Lines recur.",
             f"{lines.share_of_documents:.0%} of the documents have lines that many others have "

@@ -126,10 +126,11 @@ class Reader:
         for entry, pieces in zip(entries, places, strict=True):
             ids = np.concatenate([segments[place] for place in pieces])
             is_cut = len(pieces) < len(entry["rows"])
-            ids = ids if is_cut else ids[:-1]  # without end-of-text
+            is_whole = not is_cut and not self.dataset.is_chat  # a template has rendered that
+            ids = ids[:-1] if is_whole else ids  # without end-of-text
             text = self.dataset.tokenizer.decode(ids)
             text = text.rstrip("\ufffd") if is_cut else text  # a cut may fall within a character
-            is_altered = not is_cut and xxh3_128_digest(text.encode()) != entry["hash"]
+            is_altered = is_whole and xxh3_128_digest(text.encode()) != entry["hash"]
             about = entry["source"], entry["line"], entry["text_bytes"]
             documents.append(Document(*about, text, len(ids), is_cut, is_altered, weight))
         return documents

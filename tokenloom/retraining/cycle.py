@@ -174,6 +174,7 @@ class _Cycle:
             self._reference,
             recipe.retrain,
             new.manifest.vocab_size,
+            recipe.prepare.chat,
         )
         verdict.figures |= {"steps": result.step, "training_loss": result.loss}
         return verdict

@@ -30,6 +30,7 @@ def judge(
     reference: Sequence[str],
     settings: RetrainSettings,
     vocab_size: int,
+    chat: bool = False,
 ) -> Verdict:
     """Compare the candidate with the current model and the best ones.
 
@@ -41,7 +42,7 @@ def judge(
     if accepted is not None:
         scorers[VALIDATION] = cache(lambda m: score_sample(m, accepted, "val", _SAMPLE_TOKENS))
     if reference:
-        scorers[REFERENCE] = cache(lambda model: score_texts(model, reference))
+        scorers[REFERENCE] = cache(lambda model: score_texts(model, reference, chat))
 
     verdict = Verdict()
     for text, score in scorers.items():

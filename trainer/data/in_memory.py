@@ -63,7 +63,9 @@ def packed_dataset(
             ids = tokenizer.encode_batch(texts)
             copies, numbers = augment(texts, ids, epoch_seed) if augment else ([], [])
             variants, end = np.array([0] * len(ids) + numbers), tokenizer.end_of_text_id
-            yield pack_documents(ids + copies, seq_len, end, variants=variants, rng=rng)
+            yield pack_documents(
+                ids + copies, seq_len, end, first_id=tokenizer.first_id, variants=variants, rng=rng
+            )
 
     @functools.cache
     def first_length() -> tf.Tensor:
@@ -195,9 +197,9 @@ def batches(packs: Iterable[Packed], size: int) -> Iterator[ArrayBatch]:
 
 
 def _row(packed: Packed, number: int) -> NDArray[np.int32]:
-    """Return a row's ids, positions, segments and targets, as one array of [4, length]."""
-    row = np.zeros((4, packed.tokens.shape[1]), np.int32)
-    ids, positions, segments, targets = row
+    """Return a row's ids, positions, segments, targets and weights, as an array of [5, length]."""
+    row = np.zeros((5, packed.tokens.shape[1]), np.int32)
+    ids, positions, segments, targets, weights = row
     pieces = slice(*packed.row_starts[number : number + 2])
     lengths = packed.segment_lengths[pieces]
     starts, used = np.cumsum(lengths) - lengths, lengths.sum()
@@ -206,13 +208,14 @@ def _row(packed: Packed, number: int) -> NDArray[np.int32]:
     ids[starts] = packed.segment_previous[pieces]
     positions[:used] = np.arange(used) - np.repeat(starts, lengths)
     segments[:used] = np.repeat(np.arange(len(lengths)) + 1, lengths)
+    weights[:] = segments > 0 if packed.weights is None else packed.weights[number]
     return row
 
 
 def _batch(rows: list[NDArray[np.int32]]) -> ArrayBatch:
-    ids, positions, segments, targets = np.stack(rows, axis=1)
+    ids, positions, segments, targets, weights = np.stack(rows, axis=1)
     inputs = {"input_ids": ids, "position_ids": positions, "segment_ids": segments}
-    return inputs, targets, (segments > 0).astype(np.float32)
+    return inputs, targets, weights.astype(np.float32)
 
 
 # tf.data runs a generator in a thread of its own, and passes on what that raises only as text

@@ -71,6 +71,9 @@ class Mixture:
                 ours.token_dtype != theirs.token_dtype
                 or ours.end_of_text_id != theirs.end_of_text_id
                 or text_tokens(dataset.tokenizer) != text_tokens(lead.tokenizer)
+                # Tokens that were added for fim and for chat would have the same ids.
+                or not dataset.tokenizer.vocabulary.items() <= lead.tokenizer.vocabulary.items()
+                or (dataset.is_chat and dataset.tokenizer.chat != lead.tokenizer.chat)
             ):
                 raise TokenloomError(
                     f"{dataset.path} was made with another tokenizer than {lead.path}.",

@@ -2,7 +2,8 @@
 
 A batch is `({input_ids, position_ids, segment_ids}, targets, weights)`, and every tensor in it has
 the static shape [rows, seq_len]. Segments count from 1 within a row. Padding has segment 0 and
-weight 0, and a batch with too few rows is filled with rows of padding.
+weight 0, and a batch with too few rows is filled with rows of padding. In a conversation, only the
+replies have weight.
 """
 
 import os
@@ -121,6 +122,7 @@ def training_batches(
     """
     mixture = data if isinstance(data, Mixture) else Mixture([MixturePart(data)])
     context, manifest = context or tf.distribute.InputContext(), mixture.lead.manifest
+    has_chat = any(dataset.is_chat for dataset in mixture.datasets)
     replicas = context.num_replicas_in_sync
     share = -(-batch_size // (replicas * accumulate)) * accumulate
 
@@ -133,7 +135,7 @@ def training_batches(
     def finished(
         records: tf.Tensor, keys: tf.Tensor, draws: tf.Tensor | None = None
     ) -> tuple[Batch, tf.Tensor]:
-        inputs, targets, weights = parse(records, manifest)
+        inputs, targets, weights = parse(records, manifest, has_chat)
         if draws is not None:
             inputs = replace_tokens(inputs, draws, token_noise, manifest)
         return (inputs, targets, weights), keys
@@ -154,16 +156,21 @@ def shared_out(batches: tf.data.Dataset, context: tf.distribute.InputContext) ->
     return _endless(batches.repeat().map(divided).unbatch())
 
 
-def parse(records: tf.Tensor, manifest: Manifest) -> Batch:
-    """Decode serialised rows into a batch. An empty string becomes a row of padding."""
+def parse(records: tf.Tensor, manifest: Manifest, has_chat: bool = False) -> Batch:
+    """Decode serialised rows into a batch. An empty string becomes a row of padding.
+
+    With `has_chat`, some rows may have weights. In the others, every token counts.
+    """
     dtype = tf.as_dtype(manifest.token_dtype)
     shape = [records.shape[0], manifest.seq_len]
+    weights = tf.io.FixedLenFeature([], tf.string, b"\1" * manifest.seq_len)
     row = tf.io.parse_example(
         records,
         {
             "tokens": tf.io.FixedLenFeature([], tf.string, bytes(manifest.seq_len * dtype.size)),
             "segment_lengths": tf.io.VarLenFeature(tf.int64),
             "segment_previous": tf.io.VarLenFeature(tf.int64),
+            **({"weights": weights} if has_chat else {}),
         },
     )
     # decode_raw has no uint32, and no vocabulary reaches the sign bit.
@@ -191,6 +198,8 @@ def parse(records: tf.Tensor, manifest: Manifest) -> Batch:
         "position_ids": (column - running_sum(lengths_before)) * real,
         "segment_ids": running_sum(tf.ones_like(lengths)) * real,
     }
+    if has_chat:
+        real *= tf.reshape(tf.cast(tf.io.decode_raw(row["weights"], tf.uint8), tf.int32), shape)
     return inputs, targets, tf.cast(real, tf.float32)
 
 
@@ -202,7 +211,8 @@ def replace_tokens(
     The targets stay as they were. A model that cannot trust its context is slower to learn a small
     corpus by heart. `draws` holds a random int64 for each token.
 
-    End-of-text is neither replaced nor drawn, so it still means that a document begins.
+    End-of-text is neither replaced nor drawn, so it still means that a document begins. A
+    tokenizer's own first token is not replaced either.
     """
     ids, end = inputs["input_ids"], manifest.end_of_text_id
     whether, what = (
@@ -212,6 +222,8 @@ def replace_tokens(
     others = what % (manifest.vocab_size - 1)
     others += tf.cast(others >= end, tf.int32)
     chosen = (whether < int(rate * 2**_NOISE_BITS)) & (ids != end) & (inputs["segment_ids"] > 0)
+    if manifest.first_id is not None:
+        chosen &= ids != manifest.first_id
     return inputs | {"input_ids": tf.where(chosen, others, ids)}
 
 
@@ -247,7 +259,8 @@ def _kinds(dataset: Dataset, shares: str | None) -> shuffle.Kinds:
 def _batches(rows: tf.data.Dataset, count: int, size: int, dataset: Dataset) -> tf.data.Dataset:
     """Parse `count` serialised rows into batches of `size`."""
     batches = rows.batch(size).map(
-        lambda records: parse(_filled(records, size), dataset.manifest), _PARALLEL_BATCHES
+        lambda records: parse(_filled(records, size), dataset.manifest, dataset.is_chat),
+        _PARALLEL_BATCHES,
     )
     counted = batches.apply(tf.data.experimental.assert_cardinality(-(-count // size)))
     # Under several workers, tf.distribute would otherwise try to share out files, not rows.

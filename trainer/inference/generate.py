@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline.text.chat import SYSTEM, USER, Turn, encoder_of, end_ids
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 from tokenloom.trainer.devices.startup import import_tensorflow
 from tokenloom.trainer.model.config import check_ids, special_ids_of
@@ -27,6 +28,8 @@ def generate_text(model_name: str, prompt: str, settings: GenerateSettings) -> s
     files = locate(model_name)
     tokenizer = files.require_tokenizer()
     _check_fills_in(tokenizer, settings)
+    if settings.chat:
+        _question(prompt, settings, tokenizer)  # this refuses a model without a template
     import_tensorflow()
 
     from tokenloom.trainer.model.architectures import new_backbone
@@ -44,7 +47,10 @@ class Decoder:
         self._cache: KeyValueCache | None = None
 
     def text(self, prompt: str, settings: GenerateSettings, tokenizer: Tokenizer | None) -> str:
-        """Return the prompt and its continuation. End-of-text goes first, as in training."""
+        """Return the prompt and its continuation, or in a chat the reply alone.
+
+        The tokenizer's first token goes before a text, as in training.
+        """
         _check_text(prompt)
         if tokenizer is None:
             raise TokenloomError(
@@ -53,12 +59,19 @@ class Decoder:
             )
         if settings.suffix is not None:
             return self._fill_in(prompt, settings.suffix, settings, tokenizer)
+        if settings.chat:
+            return self.reply(_question(prompt, settings, tokenizer), settings, tokenizer)
         given = tokenizer.encode(prompt)
-        whole = self.ids([tokenizer.end_of_text_id, *given], settings, tokenizer)[1:]
+        whole = self.ids([tokenizer.first_id, *given], settings, tokenizer)[1:]
         # All ids are decoded together, because a token's text can depend on the one before. The
         # prompt is kept as it was typed, even if the tokenizer normalises it.
         text, start = tokenizer.decode(whole), tokenizer.decode(given)
         return prompt + text[len(start) :] if text.startswith(start) else text
+
+    def reply(self, question: list[int], settings: GenerateSettings, tokenizer: Tokenizer) -> str:
+        """Return what the assistant says after these ids, up to the end of its turn."""
+        whole = self.ids(question, replace(settings, chat=True), tokenizer)
+        return tokenizer.decode(whole[len(question) :]).strip()
 
     def ids(
         self,
@@ -81,6 +94,7 @@ class Decoder:
         check_ids(given, config)
         known = tokenizer.vocab_size if tokenizer else config.vocab_size
         end = tokenizer.end_of_text_id if tokenizer else special_ids_of(config)["eos_token_id"]
+        ends = end_ids(tokenizer) if tokenizer and settings.chat else [end]
         rng = np.random.default_rng(settings.seed)
 
         ids = list(map(int, given))
@@ -98,7 +112,7 @@ class Decoder:
                 logits = logits.copy()
                 logits[list(tokenizer.fim_ids)] = -np.inf
             token = sample(logits[:known], settings, rng)
-            if token == end:
+            if token in ends:
                 break
             ids.append(token)
         return ids
@@ -115,7 +129,7 @@ class Decoder:
         after = after[: max(room // 2, room - len(before))]
         before = before[max(len(before) + len(after) - room, 0) :]
         to_prefix, to_suffix, to_middle = tokenizer.fim_ids
-        given = [tokenizer.end_of_text_id, to_prefix, *before, to_suffix, *after, to_middle]
+        given = [tokenizer.first_id, to_prefix, *before, to_suffix, *after, to_middle]
         # Past the context, the suffix would be lost from view.
         count = min(settings.max_new_tokens, max(context - len(given), 0))
         whole = self.ids(given, replace(settings, suffix=None, max_new_tokens=count), tokenizer)
@@ -151,6 +165,12 @@ def sample(
         tokens = tokens[: np.searchsorted(held, settings.top_p * held[-1]) + 1]
     held = np.cumsum(odds[tokens])
     return int(tokens[np.searchsorted(held, rng.random() * held[-1], side="right")])
+
+
+def _question(prompt: str, settings: GenerateSettings, tokenizer: Tokenizer) -> list[int]:
+    _check_text(settings.system or "")
+    system = [Turn(SYSTEM, settings.system)] if settings.system else []
+    return encoder_of(tokenizer).prompt([*system, Turn(USER, prompt)])
 
 
 def _check_text(prompt: str) -> None:

@@ -233,7 +233,9 @@ class Loop:
     def _sample(self) -> None:
         if self._copy and (length := self._settings.sample_tokens):
             self._require_finite_weights()
-            text = self._learner.sample(self._first_mixture.lead.tokenizer, length)
+            lead = self._first_mixture.lead
+            question = lead.first_question if lead.is_chat else None
+            text = self._learner.sample(lead.tokenizer, length, question)
             self._book.log_sample(self._step, text)
 
     def _save(self) -> None:

@@ -143,8 +143,8 @@ class Learner:
         """Return the largest magnitude. On an accelerator, this copies every weight to the host."""
         return float(np.max([(-w.min(), w.max()) for w in map(view, self.model.weights)]))
 
-    def sample(self, tokenizer: Tokenizer, length: int) -> str:
-        """Generate text from the same seed each time, so that only the model changes it."""
+    def sample(self, tokenizer: Tokenizer, length: int, question: list[int] | None = None) -> str:
+        """Generate text or a reply, from the same seed each time, so only the model changes it."""
         if self._decoder is None:
             model = self.model
             if self._on_tpu:  # decoding is many small calls, which suit the host better
@@ -155,6 +155,8 @@ class Learner:
             self._decoder.backbone.set_weights(self.model.get_weights())
         settings = GenerateSettings(max_new_tokens=length, seed=self._plan.seed)
         with tf.device("CPU:0" if self._on_tpu else None):
+            if question:
+                return self._decoder.reply(question, settings, tokenizer)
             return self._decoder.text("", settings, tokenizer)
 
     def load(self, origin: Checkpoint | ModelFiles) -> None:

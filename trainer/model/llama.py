@@ -124,13 +124,13 @@ def _frequencies(config: LlamaConfig) -> NDArray[np.float32]:
     original one. This is in float32, as in transformers, because late positions magnify rounding.
     """
     exponents = np.arange(0, config.head_dim, 2, dtype=np.float32) / config.head_dim
-    frequencies: NDArray[np.float32] = 1 / np.float32(config.rope_theta) ** exponents
+    frequencies = (1 / np.float32(config.rope_theta) ** exponents).astype(np.float32)
     if (scaling := config.rope_scaling) is None:
         return frequencies
     turns = scaling.original_max_position_embeddings / (2 * math.pi / frequencies)
     low, high = scaling.low_freq_factor, scaling.high_freq_factor
     kept = np.clip((turns - low) / (high - low), 0, 1)
-    return (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    return ((1 - kept) * frequencies / scaling.factor + kept * frequencies).astype(np.float32)
 
 
 def _residual_normal(

@@ -282,7 +282,7 @@ class RawBatch(Source):
     def batches(self, settings: ReadSettings, notes: Notes) -> Iterator[DocumentBatch]:
         """Read a JSON object as a record, and other messages as text unless fields were named."""
         fields, batch, size = Fields(settings), DocumentBatch(), 0
-        needs_record = any((settings.text_field, settings.template, settings.id_field))
+        needs_record = settings.text_field or not fields.plain
         for line, message in enumerate(messages_of(self), 1):
             texts, drops = len(batch.texts), len(batch.drops)
             try:

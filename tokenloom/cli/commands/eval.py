@@ -1,6 +1,7 @@
 """Score a model on text, or on a dataset's validation split.
 
-Every token of every document, and its closing end-of-text, is scored once.
+Every token of every document, and its closing end-of-text, is scored once. With --chat, only the
+replies are, each with the token that ends its turn.
 """
 
 import dataclasses
@@ -37,4 +38,4 @@ def execute(arguments: Namespace) -> None:
         print(json.dumps(dataclasses.asdict(score)))
     else:
         output.show(output.scored(score, model, described(inputs)))
-        output.show(output.next_command("generate", model, "The"))
+        output.show(output.next_generate(model, settings.chat))

@@ -1,6 +1,5 @@
 """Write a run's model as a folder for Hugging Face transformers, or as a file for llama.cpp."""
 
-import shlex
 from argparse import Namespace
 
 from tokenloom.cli import output
@@ -19,16 +18,14 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from tokenloom.pipeline.storage.base import scheme
     from tokenloom.trainer.runs.export import export, is_gguf
+    from tokenloom.trainer.runs.locate import locate
 
     run, out = arguments.run, arguments.out
     export(run, out)
     if not is_gguf(out):
         output.show(f"Exported {run} to {out}, in Hugging Face's format.")
-        output.show(output.next_command("generate", out, "The"))
-    elif scheme(out):
-        output.show(f"Exported {run} to {out}, for llama.cpp. Download it to serve it.")
+        tokenizer = locate(run).tokenizer
+        output.show(output.next_generate(out, bool(tokenizer and tokenizer.chat)))
     else:
-        output.show(f"Exported {run} to {out}, for llama.cpp.")
-        output.show(f"Next: {shlex.join(['llama-server', '--model', out])}")
+        output.show(output.exported_gguf(run, out))

@@ -1,4 +1,4 @@
-"""Continue a prompt with a model."""
+"""Continue a prompt with a model, or with --chat have it answer one."""
 
 from argparse import Namespace
 

@@ -64,6 +64,8 @@ def execute(arguments: Namespace) -> None:
     for key, value, reason in reading:
         if reason:
             output.show(f"Chose {key}: {'true' if value is True else value}, since {reason}.")
+    if sample.is_chat:
+        remarks.append("Fine-tuning gives far better replies. The recipe's last line does that.")
     for remark in remarks:
         output.show(remark)
     output.show(f"Next: {run_command(file)}")

@@ -68,6 +68,8 @@ def execute(arguments: Namespace) -> None:
     from tokenloom.pipeline.text.pretrained import load_tokenizer
 
     augmentation, tokenizer = Augmentation.from_specs(settings.augment, 1, settings.seed), None
+    if settings.chat:
+        augmentation.check_for_chat()
     if augmentation.token_steps:
         if learned := settings.tokenizer.startswith(TRAINED):
             if any(step.name == "resegment" for step in augmentation.token_steps):

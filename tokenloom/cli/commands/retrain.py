@@ -49,7 +49,7 @@ def execute(arguments: Namespace) -> int:
     if entry.decision == PROMOTED:
         current = os.path.join(recipe.out, "current")
         output.show(output.table(f"Promoted model {entry.number} to {current}.", rows))
-        output.show(output.next_command("generate", current, "The"))
+        output.show(output.next_generate(current, recipe.prepare.chat))
         return 0
     title = f"Refused the candidate of cycle {entry.number}: {'; '.join(entry.reasons)}."
     output.show(output.table(title, rows))

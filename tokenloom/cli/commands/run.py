@@ -68,4 +68,8 @@ def execute(arguments: Namespace) -> None:
         output.show(f"Sample:\n{generate_text(model, prompt, recipe.generate)}", end="\n\n")
     output.show(f"Wrote the report to {write_report(run)}")
     output.show(f"Exported the model to {model}, in Hugging Face's format.")
-    output.show(output.next_command("generate", model, "The"))
+    if recipe.gguf:
+        export(chosen, recipe.gguf)
+        output.show(output.exported_gguf(chosen, recipe.gguf))
+    else:
+        output.show(output.next_generate(model, recipe.prepare.chat))

@@ -39,8 +39,11 @@ def add_arguments(parser: Parser) -> None:
 def execute(arguments: Namespace) -> None:
     settings = settings_from(arguments, TrainSettings)
 
+    from tokenloom.pipeline.dataset import Dataset
+    from tokenloom.trainer.data.mixture import split_weight
     from tokenloom.trainer.train import train
 
     result = train(arguments.data, arguments.out, settings)
     output.show(output.trained(result, settings.steps, flag))
-    output.show(output.next_command("generate", arguments.out, "The"))
+    chat = any(Dataset.open(split_weight(item)[0]).is_chat for item in arguments.data)
+    output.show(output.next_generate(arguments.out, chat))

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tokenloom.base.progress import size
+from tokenloom.pipeline.text.chat import turns_of
 from tokenloom.recipe.suggest.mix import Mix, usual_edits
 from tokenloom.recipe.suggest.sample import Sample
 from tokenloom.recipe.write import Choice
@@ -17,7 +18,9 @@ SCARCE, AMPLE = 1_000_000, 20_000_000  # bytes of text
 _TOO_LITTLE_FOR_A_VOCABULARY = 10_000
 _TOKENS_PER_STEP = 2048  # the default batch
 _MOST_STEPS = 2000
-_MOST_EPOCHS, _MOST_SCARCE_EPOCHS = 8, 270
+_MOST_EPOCHS, _MOST_SCARCE_EPOCHS, _MOST_CHAT_EPOCHS = 8, 270, 40
+_TOKENS_OF_A_TURN = 5  # what a chat template adds
+_TOKENS_OF_A_SYSTEM = 32  # some templates add a system's turn, as SmolLM2's does
 
 
 class _Tier(NamedTuple):
@@ -53,6 +56,8 @@ def choose(sample: Sample) -> Choices:
     # If a generator had more to give, a small sample does not mean that text is scarce.
     amount = max(sample.text_bytes, SCARCE) if sample.is_open_ended else sample.text_bytes
     tokenizer, per_token = _tokenizer(amount)
+    if sample.is_chat:
+        return _for_conversations(sample.texts, amount, tokenizer, per_token)
     lengths = sorted(len(text.encode()) / per_token + 1 for text in sample.texts)
     # Validation takes a twentieth, but one document at least, and that may be the longest.
     held_out = max(amount / per_token / 20, lengths[-1] * (len(lengths) > 1 and sample.is_whole))
@@ -117,6 +122,29 @@ def _for_scarce_text(amount: int, tokens: int, seq_len: int) -> tuple[list[Choic
         Choice("weight_decay", tier.weight_decay, "against learning by heart"),
         *tier.mix.train_choices(),
     ]
+
+
+def _for_conversations(
+    texts: list[str], amount: int, tokenizer: Choice, per_token: float
+) -> Choices:
+    """A row holds a whole conversation if it can, so that a reply comes with its question."""
+    lengths = sorted(
+        len(text.encode()) / per_token + _TOKENS_OF_A_TURN * len(turns_of(text)) for text in texts
+    )
+    tokens = max(round(0.8 * sum(lengths) * amount / len("".join(texts).encode())), 1)
+    seq_len = _seq_len([length + _TOKENS_OF_A_SYSTEM for length in lengths], 1024)
+    rows = max(min(tokens, _TOKENS_PER_STEP) // seq_len.value, 1)
+    steps = _rounded(min(_MOST_CHAT_EPOCHS * tokens / (rows * seq_len.value), _MOST_STEPS))
+    prepare = [tokenizer, seq_len]
+    if amount < AMPLE:
+        reason = "a mistyped copy of each question, with the same reply"
+        prepare.append(Choice("augment", ["typo:rate=0.03"], reason))
+    train = [
+        Choice("model", "tiny" if amount < AMPLE else "small", "a larger one would need more text"),
+        Choice("steps", steps, f"about {_passes(steps * rows * seq_len.value / tokens)} over it"),
+        Choice("batch_size", rows),
+    ]
+    return Choices(prepare, train, tokens)
 
 
 def _rounded(number: float) -> int:

@@ -32,6 +32,8 @@ _PAGE_PARTS = ("image/", "font/", "text/css", "text/javascript", "application/ja
 
 def choose_cleaners(sample: Sample) -> tuple[list[Choice], Sample, list[str]]:
     """Return the cleaners to turn on, the sample as they leave it, and remarks for the user."""
+    if sample.is_chat:  # an instruction may recur on purpose, and a translation mixes languages
+        return [], sample, []
     choices, remarks, texts = [], [], sample.texts
     if reason := _why_drop_lines(sample):
         choices.append(Choice("drop_repeated_lines", True, reason))

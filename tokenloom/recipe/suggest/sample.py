@@ -1,6 +1,7 @@
 """Reading the start of some inputs, to estimate how much text there is and how to read it.
 
-`settle` chooses the settings that the user left open: the text's column, and what a document is.
+`settle` chooses the settings that the user left open: whether these are conversations, the text's
+column, and what a document is.
 """
 
 import contextlib
@@ -16,7 +17,8 @@ from statistics import fmean
 from typing import BinaryIO
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.formats import cost_of, format_by_magic
+from tokenloom.pipeline.formats import cost_of, format_by_magic, may_have_fields
+from tokenloom.pipeline.formats.conversations import layout_among
 from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs import feeds, generators
@@ -41,6 +43,7 @@ class Sample:
     is_open_ended: bool  # a generator had more, so `text_bytes` is a lower bound
     malformed: list[str]  # a file, a line and a cause each
     notes: Notes = field(default_factory=Notes)  # on the files that were read
+    is_chat: bool = False
 
 
 class Sampler:
@@ -85,7 +88,9 @@ class Sampler:
         total = in_files_opened * distinct * sum(sizes) / sum(sizes[: len(heads)])
         is_whole = len(heads) == len(sizes) and all(head.is_whole for head in heads)
         is_whole &= not self._is_open_ended
-        return Sample(texts, round(total), is_whole, self._is_open_ended, malformed, notes)
+        return Sample(
+            texts, round(total), is_whole, self._is_open_ended, malformed, notes, settings.chat
+        )
 
     def _staged(self, generator: Generator) -> Source:
         path = os.path.join(self._folder.name, f"{len(os.listdir(self._folder.name))}.jsonl")
@@ -159,6 +164,10 @@ def _share_read(source: _Watched, head: Head) -> float:
 
 def settle(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample, dict[str, str]]:
     """Return the settings, the sample that they give, and the reason for each one chosen here."""
+    if given.chat:
+        return given, sampler.take(given), {}
+    if not (given.text_field or given.template) and (found := _conversations(sampler, given)):
+        return *found, {"chat": "the records are conversations, of which the replies are learned"}
     settings, reasons = given, {}
     try:
         sample = sampler.take(settings)
@@ -189,8 +198,20 @@ def settle(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample,
     return settings, sample, reasons
 
 
+def _conversations(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample] | None:
+    """Read the files as conversations, if that is what most of their records are."""
+    if all(may_have_fields(source.path) for source in sampler.sources):
+        with contextlib.suppress(TokenloomError):
+            sample = sampler.take(settings := dataclasses.replace(given, chat=True))
+            if len(sample.texts) > len(sample.malformed):
+                return settings, sample
+    return None
+
+
 def _text_field(sampler: Sampler, given: ReadSettings, refusal: NoSuchField) -> str:
     """Find the one field whose prose is several times as long as any other's."""
+    if layout_among(name.partition(".")[0] for name in refusal.names):
+        raise refusal  # one field of a conversation would be its questions without the replies
     source = next(s for s in sampler.sources if f"{refusal.source}/".startswith(f"{s.name}/"))
     lengths = {}
     for name in refusal.names[:_MOST_FIELDS]:
