@@ -91,7 +91,7 @@ def train(
     metrics: Iterable[Any] = (),
     **options: Any,
 ) -> "TrainResult":
-    """Train a GPT-2 in the folder `out`, as `tokenloom train` does.
+    """Train a model in the folder `out`, as `tokenloom train` does.
 
     `data` is a folder that `prepare` wrote, a list of those, or a dict of their weights. The same
     call again resumes the run. `loss` and each of `metrics` is a Keras object, or a function of
@@ -196,7 +196,7 @@ def augment(texts: str | Iterable[str], augmenters: Any, *, seed: int = 0) -> st
     """Return each text's first copy, as `prepare` makes it with these augmenters and this seed.
 
     A string gives a string, and a list a list. A text whose copy is discarded comes back as it is.
-    `ngram` learns from the texts given.
+    `ngram` learns from the texts given, and `rewrite` keeps no answers between calls.
 
         augment("The quick brown fox.", ["typo:rate=0.1", "word_swap"])
     """
@@ -221,8 +221,9 @@ def augment(texts: str | Iterable[str], augmenters: Any, *, seed: int = 0) -> st
 def evaluate(model: Any, inputs: Any, **options: Any) -> dict[str, float]:
     """Score a model, and return what `tokenloom eval --json` prints.
 
-    `model` is a run, an exported folder, a hub name or a `GPT2`. `inputs` is as for `prepare`, or
-    one dataset, whose validation split is scored. `options` say how to read, as `text_field` does.
+    `model` is a run, an exported folder, a hub name, a `GPT2` or a `Llama`. `inputs` is as for
+    `prepare`, or one dataset, whose validation split is scored. `options` say how to read, as
+    `text_field` and `chat` do.
 
         evaluate("run/best", "test.jsonl")["bits_per_byte"]
         evaluate(model, lambda: ["Texts in a list", "need a function around them."])
@@ -235,7 +236,7 @@ def evaluate(model: Any, inputs: Any, **options: Any) -> dict[str, float]:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             model.save_pretrained(folder)
             model = folder
-        name = _path(model, "a model is a path, a hub name or a GPT2")
+        name = _path(model, "a model is a path, a hub name, a GPT2 or a Llama")
         return asdict(score_inputs(name, sources, settings))
 
 

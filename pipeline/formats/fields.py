@@ -31,19 +31,19 @@ class Fields:
     """The fields that the settings ask of each record."""
 
     def __init__(self, settings: ReadSettings) -> None:
-        self.id, self._chat, self._named = settings.id_field, settings.chat, settings.text_field
+        self.id, self.chat, self._named = settings.id_field, settings.chat, settings.text_field
         self._template = None if settings.template is None else _parsed(settings.template)
         if self._template is None:
             self.of_text = [settings.text_field or ("messages" if settings.chat else "text")]
         else:
             self.of_text = list(dict.fromkeys(name for _, name in self._template if name))
         # If this is set and `record[plain]` is a string, a reader may skip `add` and take that.
-        is_plain = self._template is None and self.id is None and not self._chat
+        is_plain = self._template is None and self.id is None and not self.chat
         self.plain = self.of_text[0] if is_plain else None
 
     def among(self, names: Iterable[str]) -> list[str]:
         """Return the fields to take from a record that has these. A conversation's may vary."""
-        layout = conversations.layout_among(names) if self._chat and not self._named else []
+        layout = conversations.layout_among(names) if self.chat and not self._named else []
         return [*(layout or self.of_text), *([self.id] if self.id else [])]
 
     def is_record(self, whole: dict[str, Any]) -> bool:
@@ -54,7 +54,7 @@ class Fields:
 
     def add(self, batch: DocumentBatch, record: Any, line: int) -> None:
         """Add the record's document to the batch, or its drop."""
-        if self._chat:
+        if self.chat:
             return self._add_conversation(batch, record, line)
         if record is None or isinstance(record, str):
             return batch.add(record or "", line)
@@ -106,7 +106,8 @@ class Fields:
             return
         for name in self.among({key for record in objects for key in record}):
             if all(lookup(record, name) is MISSING for record in objects):
-                if len(records) == 1 and (key := _wrapped_list(objects[0])):
+                key = _wrapped_list(objects[0]) if len(records) == 1 else None
+                if key and not conversations.is_messages(objects[0][key]):
                     raise TokenloomError(
                         f'{file} is one object with no field "{name}", and has its records inside '
                         f'"{key}".',
@@ -126,7 +127,7 @@ class Fields:
         example = shlex.quote(best or (likely or names or ["NAME"])[-1])
         if name not in self.of_text:
             option, advice = "id_field", "Choose one with --id-field."
-        elif self._chat:
+        elif self.chat:
             option, advice = "chat", f"--chat reads {conversations.LAYOUTS}."
             advice += " Name another list of messages with --text-field."
         elif self._template is not None:

@@ -24,6 +24,7 @@ from tokenloom.pipeline.formats.source import CutShort
 
 _TOO_DEEP = "the record is nested too deeply"
 _CONTENT = re.compile(r"\S")
+_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
 _DECODER = json.JSONDecoder(strict=False)
 _LONGEST_TOKEN = 32  # a value or an error this near the window's end may just be cut off by it
 
@@ -145,14 +146,15 @@ class _JsonBuffer:
     def records(self, fields: Fields) -> Iterator[tuple[int, Any]]:
         """Yield each item of a top-level array, or other top-level value, after its line.
 
-        If the file is one object that holds the records, each comes after its number instead.
+        If the file is one object that holds the records, each comes after its number instead. With
+        --chat, an array of messages is one record.
         """
         if self._peek() == "{":
             line, first = self.line, self._value()
             inside = None if self._peek() else wrapped.records_in(first, fields, self._name)
             yield from [(line, first)] if inside is None else enumerate(inside, 1)
         while symbol := self._peek():
-            if symbol != "[":
+            if symbol != "[" or (fields.chat and _MESSAGES.match(self._text, self._at)):
                 yield self.line, self._value()
                 continue
             self._advance(self._at + 1)

@@ -11,8 +11,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from gguf import GGUFReader
 
 from tokenloom import GPT2, GPT2Config
+from tokenloom.cli.main import main
 from tokenloom.recipe.load import load_recipe
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -77,11 +79,26 @@ def test_the_classifier_is_right_on_held_out_texts():
     assert keras.models.load_model("classifier.keras", compile=False).num_labels == 3
 
 
+@pytest.mark.slow
+def test_the_chat_recipe_writes_a_gguf_with_the_template(capsys):
+    new_model = [
+        "prepare.tokenizer=train:400",
+        "train.init=null",
+        "train.width=16",
+        "train.layers=1",
+    ]
+    changes = [*new_model, "train.steps=2", "out=out", "gguf=a.gguf", "generate.max_new_tokens=2"]
+    assert main(["run", str(ROOT / "examples/chat.yaml"), *(f"--set={c}" for c in changes)]) == 0
+    assert capsys.readouterr().out.endswith("Next: llama-server --model a.gguf\n")
+    assert "<|im_start|>" in GGUFReader("a.gguf").fields["tokenizer.chat_template"].contents()
+
+
 def test_each_section_of_the_guide_quotes_its_example():
     sections = (ROOT / "docs/guide.md").read_text(encoding="utf-8").split("\n## ")[1:]
-    for name, section in zip(NAMES, sections, strict=True):
-        source = (ROOT / f"examples/{name}.py").read_text(encoding="utf-8")
-        blocks = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    files = [*(f"{name}.py" for name in NAMES), "chat.yaml"]
+    for file, section in zip(files, sections, strict=True):
+        source = (ROOT / "examples" / file).read_text(encoding="utf-8")
+        blocks = re.findall(r"```(?:python|yaml)[^\n]*\n(.*?)```", section, re.DOTALL)
         assert blocks
         for block in blocks:
             assert "".join(block.split()) in "".join(source.split())  # lines break by depth

@@ -20,7 +20,9 @@ import numpy as np
 
 import tokenloom
 from tokenloom.cli.main import main
+from tokenloom.pipeline.augment import endpoint
 from tokenloom.pipeline.dataset import commits, dedup_index
+from tokenloom.pipeline.dataset.rewrites import Answer
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.streaming.sources import messages
 
@@ -72,6 +74,8 @@ SHARING = [
     "--width=8",
     "--batch-size=4",
 ]
+LLAMA = ["--architecture=llama", *SHARING[1:], "--sample-tokens=0"]
+REWRITE = "rewrite:url=http://127.0.0.1:1/v1,model=mock"  # no server: the answers are kept
 
 WHO = ["The weaver", "A dyer", "The spinner", "Her niece Zoë", "The tailor"]
 DOES = ["weaves", "dyes", "spins", "sells", "mends", "folds"]
@@ -126,7 +130,7 @@ def loss_of(model):
 def last_logits_of(file):
     import keras
 
-    _ = tokenloom.GPT2, tokenloom.GPT2Classifier  # which registers them with Keras
+    _ = tokenloom.GPT2, tokenloom.GPT2Classifier, tokenloom.Llama  # which registers them with Keras
     model = keras.models.load_model(file)
     logits = np.asarray(model([model.tokenizer.encode("The weaver dyes")]))
     return logits.ravel()[-3:].tolist()
@@ -162,6 +166,32 @@ def _make_sampled():
     command("train", dataset, "--out", run, *SHARING, "--steps=4", "--sample-tokens=0")
     shutil.rmtree(f"{run}/tensorboard", ignore_errors=True)
     return {"rows": rows_of(dataset, "train"), "loss": loss_of(run)}
+
+
+def add_chats(numbers):
+    """Add conversations to a dataset that keeps rewritten questions. A mock rewrites them."""
+    pairs = [
+        {"prompt": f"Who is {number}?", "completion": document(number, 1)} for number in numbers
+    ]
+    options = {"chat": True, "tokenizer": "train:280", "seq_len": 48, "val_fraction": 0}
+    tokenloom.prepare(pairs, out=f"{HERE}/chat/dataset", augment=REWRITE, **options)
+
+
+def chat_loss_of(model):
+    pair = {"prompt": "Who?", "completion": document(0, 1)}
+    return tokenloom.evaluate(model, [pair], chat=True)["loss"]
+
+
+def _make_chat():
+    """Conversations with kept rewrites, a Llama's run on them, and its .keras file."""
+    with mock.patch.object(endpoint.Endpoint, "ask", return_value=Answer("And who?", False)):
+        add_chats(range(3))
+    dataset, run = f"{HERE}/chat/dataset", f"{HERE}/chat/run"
+    command("train", dataset, "--out", run, *LLAMA, "--steps=4")
+    shutil.rmtree(f"{run}/tensorboard", ignore_errors=True)
+    tokenloom.Llama.from_pretrained(run).save("chat/llama.keras")
+    logits = last_logits_of("chat/llama.keras")
+    return {"rows": rows_of(dataset, "train"), "loss": chat_loss_of(run), "logits": logits}
 
 
 def add_signed(numbers):
@@ -215,6 +245,7 @@ def make(folder):
             "summary": json.loads(command("inspect", "out/dataset", "--json")),
             "rows": {split: rows_of("out/dataset", split) for split in ("train", "val")},
             "sampled": _make_sampled(),
+            "chat": _make_chat(),
             "stopped_at": STOPPED_AT,
             "training_losses": losses,
             "losses": {name: loss_of(f"out/{name}") for name in ("run", "model", "current")},

@@ -133,6 +133,23 @@ def test_a_dataset_with_sampled_text_grows_and_a_run_with_shares_goes_on(recorde
     command("inspect", dataset, "--verify")
 
 
+def test_conversations_their_kept_rewrites_and_a_llama_go_on(recorded):
+    if "chat" not in recorded:
+        pytest.skip("this release had no --chat")
+    dataset, run, chat = "chat/dataset", "chat/run", recorded["chat"]
+    assert made.rows_of(dataset, "train") == chat["rows"]
+    assert made.chat_loss_of(run) == close_to(chat["loss"])
+    assert made.last_logits_of("chat/llama.keras") == pytest.approx(chat["logits"], abs=1e-5)
+    command("train", dataset, "--out", run, *made.LLAMA, "--steps=6")
+    assert {"4", "6"} <= made.losses_of(run).keys()
+    command("inspect", dataset, "--verify")
+
+    shutil.move(dataset, "old")
+    shutil.copytree("old/rewrites", f"{dataset}/rewrites")
+    made.add_chats(range(3))
+    assert made.rows_of(dataset, "train") == chat["rows"]
+
+
 def test_the_lines_that_a_release_counted_still_count(recorded):
     if not Path("signed").exists():
         pytest.skip("this release had no --drop-repeated-lines")

@@ -131,6 +131,28 @@ def test_two_columns_of_prose_are_left_to_the_user(command):
     assert load_recipe("recipe.yaml").prepare.template == "{ask}\\n{reply}"
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "messages": [
+                {"role": "user", "content": "Why?"},
+                {"role": "assistant", "content": "So."},
+            ]
+        },
+        {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]},
+        {"instruction": "Why?", "input": "", "output": "Since a reply has far more prose in it."},
+        {"prompt": "Why?", "completion": "So."},
+    ],
+)
+def test_conversations_are_recognised(command, record):
+    Path("a.jsonl").write_text(f"{json.dumps(record)}\n" * 3)
+    assert "Chose chat: true" in command("init", "a.jsonl").out
+    recipe = load_recipe("recipe.yaml")
+    assert (recipe.prepare.chat, recipe.prepare.text_field) == (True, None)
+    assert (recipe.generate.chat, recipe.prompts) == (True, ["Why?"])
+
+
 def test_one_file_is_cut_so_that_some_can_be_held_out(command):
     Path("a.txt").write_text("\n".join(lines(20)))
     command("init", "a.txt")
