@@ -30,7 +30,7 @@ WORDINGS = (
     "Describe the function {}.",
 )
 FACTS, HELD_OUT, SLIP_RATE = 120, 2, 1 / 3
-METHODS = {"as typed": {}, "with `typo` copies": {"augment": "typo", "copies": 8}}
+METHODS = {"as typed": {}, "with `typo` copies": {"augment": "typo:rate=0.1", "copies": 8}}
 
 Pair = dict[str, str]
 

@@ -10,7 +10,7 @@ prepare:
   chat: true
   tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
   seq_len: 256
-  augment: [typo]  # a mistyped copy of each question, with the same reply
+  augment: ["typo:rate=0.1"]  # a mistyped copy of each question, with the same reply
 
 train:
   init: HuggingFaceTB/SmolLM2-135M-Instruct

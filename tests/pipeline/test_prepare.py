@@ -238,7 +238,7 @@ def test_a_newer_format_is_refused(prepare, write_jsonl, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", ["one"])
     prepare(source)
     manifest = tmp_path / "out/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(TokenloomError, match="Upgrade tokenloom"):
         prepare(source)
 

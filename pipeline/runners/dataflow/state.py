@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy
 from tokenloom.pipeline.runners.outcome import SUBMISSION, damaged, read_record, write_record
-from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.settings import BASIC, PrepareSettings
 from tokenloom.pipeline.storage.base import Storage
 from tokenloom.pipeline.usercode.fingerprint import name_of
 
@@ -62,5 +62,12 @@ class StreamIsRunning(Busy):
 
 
 def settings_digest(settings: PrepareSettings) -> str:
-    """Hash the settings that affect the result, without loading the files that they name."""
-    return xxh3_64_hexdigest(orjson.dumps(settings.result_values(), default=name_of))
+    """Hash the settings that affect the result, without loading the files that they name.
+
+    Those that release 0.1.0 lacked count only if they are set, so a job outlives an upgrade.
+    """
+    values = settings.result_values()
+    for name in ("format", "chat", "language", "drop_repeated_lines"):
+        if not values[name] or values[name] == BASIC:
+            del values[name]
+    return xxh3_64_hexdigest(orjson.dumps(values, default=name_of))

@@ -134,8 +134,8 @@ def test_two_parquet_columns_of_one_name_are_refused(tmp_path):
 
 
 def test_the_suggested_field_reaches_into_a_list(read):
-    with pytest.raises(TokenloomError, match=r"--text-field messages\.0\.content"):
-        read("a.jsonl", '{"messages": [{"content": "Hi", "role": "user"}]}\n' * 2)
+    with pytest.raises(TokenloomError, match=r"--text-field pages\.0\.content"):
+        read("a.jsonl", '{"pages": [{"content": "Hi", "kind": "note"}]}\n' * 2)
 
 
 def test_an_address_after_a_time_or_dots_is_masked():

@@ -14,6 +14,7 @@ from tokenloom.pipeline import formats
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs import changes
 from tokenloom.pipeline.inputs.listing import file_source
+from tokenloom.pipeline.inputs.tasks import read_batches
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.streaming.sources import files
 
@@ -197,7 +198,7 @@ def test_text_after_zeros_is_read_once_in_parts_of_any_size(tmp_path, monkeypatc
         file.seek(hole) if kind == "sparse" else file.write(bytes(hole))
         file.write(lines(*"abcdef"))
     parts = formats.split(Part(file_source(str(path))), settings)
-    batches = [batch for part in parts for batch in formats.read(part, settings, notes)]
+    batches = [batch for part in parts for batch in read_batches(part, settings, notes)]
     assert [text for batch in batches for text in batch.texts] == list("abcdef")
     assert (notes.lines, +notes.repairs) == (6, {"leading_zeros": 1})
 
@@ -205,7 +206,7 @@ def test_text_after_zeros_is_read_once_in_parts_of_any_size(tmp_path, monkeypatc
 def test_zeros_alone_are_not_text(tmp_path):
     (tmp_path / "a.txt").write_bytes(bytes(100))
     with pytest.raises(TokenloomError, match="is not plain text"):
-        list(formats.read(Part(file_source(f"{tmp_path}/a.txt")), PrepareSettings(), Notes()))
+        list(read_batches(Part(file_source(f"{tmp_path}/a.txt")), PrepareSettings(), Notes()))
 
 
 def test_tables_that_share_a_header_are_told_apart(inbox, watched):

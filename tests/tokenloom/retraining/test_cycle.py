@@ -335,7 +335,7 @@ def test_no_gain_on_new_text_makes_up_for_a_loss(prepared, monkeypatch, candidat
         return scored(model, "new" if dataset is new and split == "train" else "old")
 
     monkeypatch.setattr(gate, "score_sample", sampled)
-    monkeypatch.setattr(gate, "score_texts", lambda model, _: scored(model, "reference"))
+    monkeypatch.setattr(gate, "score_texts", lambda model, *_: scored(model, "reference"))
     verdict = gate.judge("candidate", "current", {}, old, new, ["x"], RetrainSettings(), 257)
     assert len(verdict.reasons) == len(refusals)
     assert all(phrase in reason for phrase, reason in zip(refusals, verdict.reasons, strict=True))
