@@ -30,6 +30,7 @@ from tokenloom.trainer.train import train
 _PASSES = 2  # how often a cycle goes over the new rows
 # A model that sees an old row more often than this learns it by heart, and is refused.
 _MOST_REPLAYS = 4
+_LATER_SETTINGS = ("shares", "architecture")
 _PENDING, _CANDIDATE = "cycle.json", "candidate"
 
 
@@ -110,7 +111,7 @@ class _Cycle:
         retrain = self._recipe.retrain
         # An unset setting that release 0.1.0 lacked must not change the digest.
         values = self._recipe.train.result_values()
-        given = {k: v for k, v in values.items() if v is not None or k != "shares"}
+        given = {k: v for k, v in values.items() if v is not None or k not in _LATER_SETTINGS}
         parts = [given, retrain.replay, retrain.steps, retrain.learning_rate, dataset.fingerprint]
         return _Pending(self._number, dataset.version, xxh3_64_hexdigest(orjson.dumps(parts)))
 
