@@ -43,9 +43,8 @@ class Model(NamedTuple):
     best_target: float = 1.3
     init: str | None = None
     context: int = 256
-    most_bytes: float | None = (
-        None  # of memory; without it, a pretrained model's limit is PyTorch's
-    )
+    most_bytes: float | None = None  # without it, a pretrained model's limit is PyTorch's memory
+    options: tuple[str, ...] = ()  # of tokenloom's
 
     @property
     def flop_per_token(self) -> int:
@@ -74,6 +73,7 @@ MODELS = {
         init="HuggingFaceTB/SmolLM2-135M",
         context=512,
         most_bytes=6e9,
+        options=("--recompute",),
     ),
 }
 
@@ -109,8 +109,9 @@ def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
     shape = {"init": model.init} if model.init else PRESETS[model.name]._asdict()
     same = {**shape, "batch-size": model.batch, "steps": steps, "precision": precision, "out": out}
     ours = ["-m", "tokenloom", "train", str(dataset), "--log-every=1", "--optimizer=adamw"]
+    ours.append("--token-noise=0.05")
     theirs = [str(PEER), f"--vocabulary={model.vocabulary}", f"--context={model.context}"]
-    commands = dict(zip(SIDES, ([*ours, "--token-noise=0.05"], theirs), strict=True))
+    commands = dict(zip(SIDES, ([*ours, *model.options], theirs), strict=True))
     lines: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
     peaks = dict.fromkeys(SIDES, 0)
     for side in SIDES * model.rounds:
