@@ -1,7 +1,9 @@
 """Taking a conversation from a record, in the layouts that people fine-tune with."""
 
 import ast
+import contextlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,8 +19,9 @@ LAYOUTS = (
 _LISTS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _REPLIES = ("output", "completion", "response", "answer")
-_EXTRAS = ("system", "system_prompt", "history", "input", "context")
+_EXTRAS = ("system", "system_prompt", "history", "input", "context", "question")
 _SPEAKER, _SAID = ("role", "from"), ("content", "value", "text")
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.I)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), SYSTEM),
     **dict.fromkeys(("user", "human", "prompter"), USER),
@@ -76,15 +79,27 @@ def _paired(values: Mapping[str, Any]) -> list[Turn]:
         for pair in history
         for role, said in zip((USER, ASSISTANT), pair, strict=True)
     ]
-    if is_messages(asked):
-        turns += _listed(asked, prompt)
+    if messages := _messages_in(asked):
+        turns += _listed(messages, prompt)
+        answered = _messages_in(answered) or answered
     else:
         given = [(prompt, asked), *(extra for extra in extras if extra[0] in _EXTRAS[3:])]
-        parts = (_text(value, f'"{name}"') for name, value in given)
-        turns.append(Turn(USER, _filled("\n\n".join(filter(str.strip, parts)), f'"{prompt}"')))
+        parts = {name: _text(value, f'"{name}"') for name, value in given}
+        if prompt != "question" and parts.get("question", "") in parts[prompt]:
+            parts.pop("question", None)  # the prompt was made from it
+        said = "\n\n".join(filter(str.strip, parts.values()))
+        turns.append(Turn(USER, _filled(said, f'"{prompt}"')))
     if is_messages(answered):
         return turns + _listed(answered, reply)
     return [*turns, Turn(ASSISTANT, _filled(answered, f'"{reply}"'))]
+
+
+def _messages_in(value: Any) -> list[Any]:
+    """Return the messages that a value is, or that it spells out as a table's cell does, if any."""
+    if isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
+        with contextlib.suppress(Malformed):
+            value = _parsed(value, "")
+    return value if is_messages(value) else []
 
 
 def _listed(value: Any, name: str) -> list[Turn]:

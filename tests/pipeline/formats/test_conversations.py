@@ -56,6 +56,18 @@ LAYOUTS = {
         {"messages": said(ASKED, ("Assistant", [{"type": "text", "text": "Small."}]))},
         [ASKED, REPLY],
     ),
+    "an instruction and a question": (
+        {"instruction": "Größe?", "question": "12", "answer": "Small."},
+        [ASKED, REPLY],
+    ),
+    "a prompt made from the question": (
+        {"prompt": ASKED[1], "question": "Größe?", "answer": "Small."},
+        [ASKED, REPLY],
+    ),
+    "a reply that only looks like messages": (
+        {"prompt": ASKED[1], "completion": '[{"from": "Oslo"}]'},
+        [ASKED, ("assistant", '[{"from": "Oslo"}]')],
+    ),
     "a number": ({"question": ASKED[1], "answer": 12}, [ASKED, ("assistant", "12")]),
 }
 
@@ -89,6 +101,9 @@ def test_every_format_with_fields_holds_conversations(prepare, folder_of, texts_
         "pairs.csv": table([["prompt", "completion"], ["pairs", "Small."]]),
         "json.csv": table([["id", "messages"], [1, json.dumps(one("json"))]]),
         "pandas.csv": table([["id", "messages"], [1, repr(one("pandas"))]]),
+        "cells.csv": table(
+            [["prompt", "completion"], [json.dumps(one("cells")[:1]), repr(said(REPLY))]]
+        ),
         "nested.parquet": parquet([{"id": 1, "messages": one("nested")}]),
     }
     expected = sorted(rendered(("user", name.partition(".")[0]), REPLY) for name in files)
