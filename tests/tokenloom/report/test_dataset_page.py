@@ -324,3 +324,12 @@ def test_the_page_needs_neither_beam_nor_tensorflow(prepared, tmp_path):
         [sys.executable, *words], capture_output=True, text=True, check=True
     ).stderr
     assert not re.search(r"\| +(apache_beam|tensorflow)\n", log)
+
+
+def test_a_chat_template_s_lines_are_not_said_to_go(tmp_path, page):
+    pairs = [{"prompt": f"Question {n}?", "completion": f"Reply {n}."} for n in range(20)]
+    tokenloom.prepare(pairs, tmp_path, chat=True, tokenizer="bytes", seq_len=64)
+    text = page(tmp_path)
+    assert "always stay" in text
+    assert "would go" not in text
+    assert "would remove" not in text
