@@ -99,9 +99,24 @@ def test_the_export_carries_the_template_and_the_end_of_a_turn(assistant, tmp_pa
     )
 
 
-def test_a_model_without_a_template_says_how_to_get_one(reference):
-    with pytest.raises(TokenloomError, match="prepared with --chat"):
-        tokenloom.evaluate(reference, PAIRS, chat=True)
+def test_a_model_without_a_template_says_how_to_get_one(reference, chats):
+    for inputs in (PAIRS, chats):
+        with pytest.raises(TokenloomError, match="prepared with --chat") as raised:
+            tokenloom.evaluate(reference, inputs, chat=True)
+        assert f"{reference} has no chat template" in str(raised.value)
+
+
+def test_a_plain_dataset_has_no_replies_to_score(assistant, tmp_path):
+    tokenloom.prepare(texts=["plain"], out=tmp_path, tokenizer="bytes", val_fraction=0)
+    with pytest.raises(TokenloomError, match="holds plain text"):
+        tokenloom.evaluate(assistant, tmp_path, chat=True)
+
+
+def test_generating_without_chat_points_to_it(assistant, capsys):
+    assert main(["generate", str(assistant), "sky", "--max-new-tokens=1"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.startswith("sky")
+    assert "add --chat" in printed.err
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.dataset import is_dataset
+from tokenloom.pipeline.dataset import Dataset, is_dataset
 from tokenloom.pipeline.inputs.tasks import texts
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.trainer.inference.score import Score, score_dataset, score_texts
@@ -12,6 +12,12 @@ from tokenloom.trainer.inference.score import Score, score_dataset, score_texts
 
 def score_inputs(model: str, inputs: Sequence[Any], settings: ReadSettings) -> Score:
     if dataset := _dataset_among(inputs):
+        if settings.chat and not Dataset.open(dataset).is_chat:
+            raise TokenloomError(
+                f"{dataset} holds plain text, so it has no replies to score.",
+                advice="Leave out --chat, or score a file of conversations.",
+                option="chat",
+            )
         return score_dataset(model, dataset)
     return score_texts(model, texts(inputs, settings), settings.chat)
 

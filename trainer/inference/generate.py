@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.base.errors import TokenloomError
+from tokenloom.base.progress import say
 from tokenloom.pipeline.text.chat import SYSTEM, USER, Turn, encoder_of, end_ids
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 from tokenloom.trainer.devices.startup import import_tensorflow
@@ -30,6 +31,8 @@ def generate_text(model_name: str, prompt: str, settings: GenerateSettings) -> s
     _check_fills_in(tokenizer, settings)
     if settings.chat:
         _question(prompt, settings, tokenizer)  # this refuses a model without a template
+    elif tokenizer.chat and prompt and settings.suffix is None:
+        say("Continuing the prompt as plain text. To have this model answer it, add --chat.")
     import_tensorflow()
 
     from tokenloom.trainer.model.architectures import new_backbone

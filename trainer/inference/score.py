@@ -47,7 +47,10 @@ def score_texts(model_name: str, texts: Iterable[str], chat: bool = False) -> Sc
     As in training, a text begins after the first token, and is cut if it is longer than the
     context. With `chat`, the texts are conversations, of which only the replies are scored.
     """
-    return _score_texts(locate(model_name), texts, chat)
+    files = locate(model_name)
+    if chat:
+        _check_chats(files, model_name)
+    return _score_texts(files, texts, chat)
 
 
 def score_dataset(model_name: str, dataset_path: str | os.PathLike[str]) -> Score:
@@ -64,6 +67,7 @@ def score_dataset(model_name: str, dataset_path: str | os.PathLike[str]) -> Scor
     same_ids = files.require_tokenizer().sha256 == dataset.tokenizer.sha256
     if not same_ids or seq_len > sizes_of(files.config).context:
         if dataset.is_chat:
+            _check_chats(files, model_name)
             raise TokenloomError(
                 f"{dataset.path} holds conversations with another tokenizer, template or context "
                 f"than {model_name}'s.",
@@ -87,6 +91,16 @@ def score_sample(model: ModelName, dataset: Dataset, split: str, tokens: int) ->
         nats, scored = _sum(loss, rows, totals["tokens"] * count // totals["rows"])
     # Rows do not record their bytes, so a sample is taken to be as dense as the whole.
     return Score.of(nats, scored, scored * dataset.bytes_per_target(split))
+
+
+def _check_chats(files: ModelFiles, model_name: str) -> None:
+    """Refuse a model without a template by its name, since it may be one of several."""
+    if files.require_tokenizer().chat is None:
+        raise TokenloomError(
+            f"{model_name} has no chat template, so it cannot be scored on conversations.",
+            advice="Train it on a dataset that was prepared with --chat.",
+            option="chat",
+        )
 
 
 def _score_texts(files: ModelFiles, texts: Iterable[str], chat: bool = False) -> Score:
