@@ -13,6 +13,7 @@ import statistics
 import string
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from measuring import machine
 
@@ -60,7 +61,7 @@ def mistyped(pair: Pair, rng: random.Random) -> Pair:
         if len(word) < 3 or rng.random() > SLIP_RATE:
             return word
         at, other = rng.randrange(len(word) - 1), rng.choice(string.ascii_lowercase)
-        one, two = word[at : at + 2]
+        one, two = word[at], word[at + 1]
         slipped = rng.choice([two, two + one, other + two, one + other + two])
         return word[:at] + slipped + word[at + 2 :]
 
@@ -88,7 +89,13 @@ def main() -> None:
     (train, test), rng = conversations(), random.Random(0)
     questions = {"clean": test, "mistyped": [mistyped(pair, rng) for pair in test]}
     rows = {"chat": True, "tokenizer": "train:512", "seq_len": 64, "val_fraction": 0}
-    model = {"layers": 2, "heads": 4, "width": 64, "batch_size": 16, "sample_tokens": 0}
+    model: dict[str, Any] = {
+        "layers": 2,
+        "heads": 4,
+        "width": 64,
+        "batch_size": 16,
+        "sample_tokens": 0,
+    }
     results: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for seed in range(given.seeds):
         for method, options in METHODS.items():

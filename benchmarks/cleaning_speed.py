@@ -15,7 +15,7 @@ MOST_SLOWDOWN, LEAST_RATE = 2, 1e6
 
 def seconds_of(text: Path, *options: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, "-m", "tokenloom", "prepare", text, f"--out={folder}/out"]
+        words = [sys.executable, "-m", "tokenloom", "prepare", str(text), f"--out={folder}/out"]
         return measure([*words, f"--workers={WORKERS}", *options]).seconds
 
 

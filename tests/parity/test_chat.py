@@ -23,10 +23,9 @@ TURNS = [
 
 @pytest.mark.parametrize("turns", [TURNS, TURNS[1:]], ids=["own system", "the template's"])
 def test_smollm_s_ids_are_those_of_apply_chat_template(turns):
-    theirs, ours = (
-        transformers.AutoTokenizer.from_pretrained(SMOLLM),
-        encoder_of(load_tokenizer(SMOLLM)),
-    )
+    # AutoTokenizer would leave out the step of SmolLM2's tokenizer.json that splits digits off.
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM)
+    ours = encoder_of(load_tokenizer(SMOLLM))
     messages = [turn._asdict() for turn in turns]
     ids, is_reply, _ = ours.encode(turns)
     assert ids.tolist() == theirs.apply_chat_template(messages)["input_ids"]

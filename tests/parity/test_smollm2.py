@@ -37,13 +37,16 @@ def test_logits_match_on_a_long_text(ours, theirs, tokenizer):
     np.testing.assert_allclose(ours(ids.numpy()), expected, rtol=0, atol=1e-3)
 
 
-def test_the_loss_and_its_gradients_match(ours, theirs, tokenizer):
+def test_the_loss_and_its_gradients_match(ours, tokenizer):
+    """The reference is in float64, its loss too. In float32 its own error is over the limit."""
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float64)
     ids = np.array([tokenizer(TEXT).input_ids])
     batch = ids[:, :-1], ids[:, 1:], tf.ones(ids[:, 1:].shape)
     with tf.GradientTape() as tape:
         loss = Objective(ours.backbone).loss(batch)[0] / batch[1].size
     gradients = tape.gradient(loss, ours.backbone.named_weights())
-    expected = theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss
+    logits = theirs(torch.tensor(batch[0])).logits[0]
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(batch[1][0]))
     expected.backward()
     assert float(loss) == pytest.approx(expected.item(), rel=1e-5)
     for name, parameter in theirs.model.named_parameters():

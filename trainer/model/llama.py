@@ -124,7 +124,9 @@ def _frequencies(config: LlamaConfig) -> NDArray[np.float32]:
     original one. This is in float32, as in transformers, because late positions magnify rounding.
     """
     exponents = np.arange(0, config.head_dim, 2, dtype=np.float32) / config.head_dim
-    frequencies = (1 / np.float32(config.rope_theta) ** exponents).astype(np.float32)
+    # NumPy's power in float32 is a bit off on some processors.
+    periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: NDArray[np.float32] = np.reciprocal(periods)
     if (scaling := config.rope_scaling) is None:
         return frequencies
     turns = scaling.original_max_position_embeddings / (2 * math.pi / frequencies)

@@ -138,7 +138,7 @@ def _for_conversations(
     prepare = [tokenizer, seq_len]
     if amount < AMPLE:
         reason = "a mistyped copy of each question, with the same reply"
-        prepare.append(Choice("augment", ["typo:rate=0.03"], reason))
+        prepare.append(Choice("augment", ["typo:rate=0.1"], reason))
     train = [
         Choice("model", "tiny" if amount < AMPLE else "small", "a larger one would need more text"),
         Choice("steps", steps, f"about {_passes(steps * rows * seq_len.value / tokens)} over it"),
