@@ -46,9 +46,10 @@ class DocumentBatch:
     columns: dict[str, Any] = field(default_factory=lambda: {"line": [], "id": []})
     drops: list[Drop] = field(default_factory=list)
     member: str = ""  # which file of an archive or sheet of a workbook all of these are from
+    origin: str = ""  # the source that all of these first came from, if they are read back
 
     def source_name(self, file: str) -> str:
-        return f"{file}/{self.member}" if self.member else file
+        return self.origin or (f"{file}/{self.member}" if self.member else file)
 
     @property
     def lines(self) -> list[int]:

@@ -46,8 +46,8 @@ def stages(job: Job) -> list[Stage]:
     ]
 
 
-def run_inline(job: Job, tasks: list[Task]) -> None:
-    """Run the stages as plain calls, for a caller that is itself a step of a Beam pipeline."""
+def run_until(last: str, job: Job, tasks: list[Task]) -> list[Any]:
+    """Run the stages up to this one as plain calls, and return its output."""
     elements: list[Any] = list(tasks)
     for stage in stages(job):
         if stage.takes == "group":
@@ -55,6 +55,14 @@ def run_inline(job: Job, tasks: list[Task]) -> None:
         elif stage.takes == "all":
             elements = [elements]
         elements = [output for element in elements for output in stage.function(job, element)]
+        if stage.name == last:
+            break
+    return elements
+
+
+def run_inline(job: Job, tasks: list[Task]) -> None:
+    """Run the whole job, for a caller that is itself a step of a Beam pipeline."""
+    run_until("Commit", job, tasks)
 
 
 def group_by_key(pairs: Iterable[tuple[int, Any]]) -> list[tuple[int, list[Any]]]:

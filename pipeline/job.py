@@ -11,6 +11,7 @@ from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.augment.sampling import Ngram
 from tokenloom.pipeline.cleaning import Cleaning
 from tokenloom.pipeline.dataset import Manifest, dedup_index
+from tokenloom.pipeline.dataset.schema import NGRAM
 from tokenloom.pipeline.dataset.verify import verified_ngram_texts
 from tokenloom.pipeline.formats.source import Part
 from tokenloom.pipeline.settings import PrepareSettings
@@ -85,6 +86,8 @@ class Job:
     number: int  # of the commit to make
     manifest: Manifest | None  # None before the first commit
     census: str | None = None  # the file with the lines of earlier commits, if those are counted
+    ngram: str = NGRAM  # the file that `ngram` learns from, after the first commit
+    removed: tuple[str, ...] = ()  # the files of the hashes that stay out
 
     def scratch(self, name: str) -> str:
         """Return the name of a file that only this job uses, and that its commit makes stale."""

@@ -22,7 +22,7 @@ from tokenloom.pipeline import runners
 from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.cleaning import Cleaning
 from tokenloom.pipeline.dataset import Commit, Dataset, census, commits, dedup_index, housekeeping
-from tokenloom.pipeline.dataset.schema import MANIFEST, Position, commit_name
+from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, Position, commit_name
 from tokenloom.pipeline.formats import reads_documents
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Part
@@ -48,12 +48,6 @@ Unread = Callable[[Mapping[str, Position]], Sequence[Part]]
 _NO_MISTAKE = (WorkerDied, StoreError, Busy)
 
 _BEFORE_FORMATS = {"format": BASIC}  # how releases up to 0.2.0 read, which stored no --format
-
-_INDEX_KINDS: dict[str, tuple[dedup_index.Kind, ...]] = {
-    "off": (),
-    "exact": ("hashes",),
-    "near": ("hashes", "bands"),
-}
 
 
 @dataclass(frozen=True)
@@ -227,6 +221,8 @@ class Writer:
                 self._overwrite = False
                 self.tidy(job.number)
                 return job.number
+            if (head := self.head) and head.revised_since(job.number - 1):
+                housekeeping.delete_unnamed(self.storage)  # its files may hold what was removed
 
     def _checked_template(self, head: Dataset | None) -> Job:
         exclusion = self._template and self._template.cleaning.exclusion
@@ -253,9 +249,11 @@ class Writer:
             census=census.newest(storage, head.log)
             if head and self.settings.drop_repeated_lines
             else None,
+            ngram=head.frozen(NGRAM) if head else NGRAM,
+            removed=tuple(r.removed for r in head.revisions if r.removed) if head else (),
         )
         # This is written first and always, since `sweep` knows of a job by its scratch files.
-        kinds = _INDEX_KINDS[self.settings.dedup]
+        kinds = dedup_index.KINDS[self.settings.dedup]
         job.share_runs(
             {kind: dedup_index.files(storage, head.log, kind) for kind in kinds} if head else {}
         )
@@ -293,11 +291,11 @@ class Writer:
             if (head := self.head) is None or head.version < number:
                 return
             housekeeping.clear_scratch(self.storage, version=number)
-            commits.update_snapshots(self.storage, head.log, set(head.unsound) - self._mended)
+            commits.update_snapshots(self.storage, head.stored, set(head.unsound) - self._mended)
             self._mended.update(head.unsound)
             if self.settings.drop_repeated_lines:
                 census.retire(self.storage, head.log)
-            for kind in _INDEX_KINDS[head.manifest.settings["dedup"]]:
+            for kind in dedup_index.KINDS[head.manifest.settings["dedup"]]:
                 dedup_index.merge(self.storage, head.log, kind)
         except (TokenloomError, OSError) as error:
             warn(f"commit {number} is made, but tidying up after it failed: {error}")
@@ -348,6 +346,8 @@ def _named_tokenizer(
     """Load --tokenizer. A dataset that stored less of it, as earlier releases did, goes on so."""
     own = load_tokenizer(settings.tokenizer)
     tokenizer = augmentation.fitted(own.with_chat_template() if settings.chat else own)
+    if head and head.revisions and head.tokenizer.fim_ids:  # a rebuild without fim keeps them
+        tokenizer = tokenizer.with_fim_tokens()
     if head and tokenizer.sha256 != head.manifest.tokenizer_sha256 and not settings.chat:
         tokenizer = augmentation.fitted(own.bare())
         if tokenizer.sha256 != head.manifest.tokenizer_sha256:
@@ -366,7 +366,8 @@ def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenize
     if changed := changed + differences(stored, wanted):
         raise TokenloomError(
             f"{head.path} was made with other settings: {'; '.join(changed)}.",
-            advice="Use --overwrite to start afresh, or another --out.",
+            advice="Change them with tokenloom rebuild. Or use --overwrite to start afresh, or "
+            "another --out.",
         )
 
 

@@ -117,6 +117,11 @@ def parse(spec: Any) -> BuiltIn | UserAugmenter:
     return built if name in BUILT_IN else UserAugmenter(find_code(name), built.p)
 
 
+def is_self_contained(description: str) -> bool:
+    """Whether a step can be made again from what a manifest says of it: no file, URL or code."""
+    return description.partition(":")[0] in BUILT_IN.keys() - {Substitute.name, Rewrite.name}
+
+
 def check_spelling(spec: str) -> None:
     """Refuse an unknown name or key, without opening any file."""
     name, arguments = _parts(spec)

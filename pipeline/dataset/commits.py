@@ -21,7 +21,14 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import TokenloomError, check_format
 from tokenloom.pipeline.dataset import index
-from tokenloom.pipeline.dataset.schema import FORMAT, BandRun, Commit, Position, Shard, commit_name
+from tokenloom.pipeline.dataset.schema import (
+    REVISION_FORMAT,
+    BandRun,
+    Commit,
+    Position,
+    Shard,
+    commit_name,
+)
 from tokenloom.pipeline.storage.base import Storage
 
 T = TypeVar("T")
@@ -36,7 +43,6 @@ SNAPSHOTS = "snapshots"
 SNAPSHOT_SIZES = (4096, 256, 16)
 
 _SNAPSHOT_NAME = re.compile(rf"{SNAPSHOTS}/(\d+)-(\d+)\.parquet")
-_VERSIONED = {b"format": b"%d" % FORMAT}
 _LISTINGS = 3  # how often a reader starts over because a writer replaces the snapshots meanwhile
 _LOOK_AHEAD = 8  # how many commits past the end of the log are looked for
 
@@ -186,7 +192,7 @@ def read_commits(storage: Storage, first: int, last: int | None = None) -> Histo
         rows = list(takewhile(bool, storage.each(partial(_row, storage), wanted)))
         number += len(rows)
         if rows:
-            parts.append(History(_table(rows)))
+            parts.append(History(table_of(rows)))
         if number in wanted:
             if last is not None:
                 raise missing_commit(storage, number)
@@ -211,7 +217,7 @@ def parse_json(
     name: str,
     data: bytes,
     build: Callable[[dict[str, Any]], T],
-    newest: int = FORMAT,
+    newest: int = REVISION_FORMAT,
 ) -> T:
     """Build a record from a manifest or a commit, and refuse a later format or a damaged file."""
     try:
@@ -263,7 +269,7 @@ def update_snapshots(storage: Storage, history: History, unsound: Collection[str
     for snapshot in wanted:
         if snapshot not in present or snapshot.name in unsound:
             table = history.between(*snapshot).table.combine_chunks()
-            storage.write(snapshot.name, index.encode(table.replace_schema_metadata(_VERSIONED)))
+            storage.write(snapshot.name, index.encode(table.replace_schema_metadata(_stamp(table))))
     storage.each(
         storage.delete, [s.name for s in present if s not in wanted and s.last <= len(history)]
     )
@@ -297,7 +303,7 @@ def list_snapshots(storage: Storage) -> list[Snapshot]:
     return [Snapshot(int(match[1]), int(match[2])) for match in matches]
 
 
-def _table(rows: list[Any]) -> pa.Table:
+def table_of(rows: list[Any]) -> pa.Table:
     """Make a table of commits. The blocks bypass `from_pylist`, which takes each one apart."""
     blocks = [row.pop("block_index") for row in rows]
     starts = np.cumsum([0, *map(len, blocks)], dtype=np.int32)
@@ -312,6 +318,8 @@ def _row(storage: Storage, number: int) -> dict[str, Any] | None:
     """Read a commit and the index of its blocks as one row of `SCHEMA`, if the commit exists."""
 
     def checked(fields: dict[str, Any]) -> dict[str, Any]:
+        if fields["format"] == REVISION_FORMAT:
+            del fields["revision"]  # see revisions.py
         commit = Commit.from_json(fields)
         commit.check()
         row = asdict(commit)
@@ -331,6 +339,11 @@ def _row(storage: Storage, number: int) -> dict[str, Any] | None:
             cause = f"is damaged: it disagrees with {row['blocks']} on the shards' {name}."
             raise index.damage(storage, commit_name(number), cause)
     return row | {"digest": xxh3_64_hexdigest(data), "block_index": blocks}
+
+
+def _stamp(table: pa.Table) -> dict[bytes, bytes]:
+    """A snapshot has its newest commit's format, so a release that lacks that reads the commits."""
+    return {b"format": b"%d" % table["format"].to_numpy().max()}
 
 
 def _snapshots_for(version: int) -> list[Snapshot]:
@@ -362,9 +375,9 @@ def _read_snapshot(storage: Storage, snapshot: Snapshot) -> History | None:
 def _snapshot_as_stored(storage: Storage, snapshot: Snapshot) -> History | None:
     try:
         table = index.read_whole(storage, snapshot.name)
-        if table.schema.metadata != _VERSIONED:
+        if table.schema.metadata != _stamp(table):
             return None
         part = History(table.cast(SCHEMA))
-    except (index.Unreadable, ValueError, TypeError):
+    except (index.Unreadable, ValueError, TypeError, KeyError):
         return None
     return part if part.numbers.tolist() == list(range(snapshot.first, snapshot.last + 1)) else None

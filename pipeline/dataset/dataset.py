@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.dataset import census, dedup_index, index
+from tokenloom.pipeline.dataset import census, dedup_index, index, revisions
 from tokenloom.pipeline.dataset.commits import (
     History,
     digest_of_commit,
@@ -25,6 +25,8 @@ from tokenloom.pipeline.dataset.commits import (
     rows_of,
     values_of,
 )
+from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.dataset.revisions import Revision
 from tokenloom.pipeline.dataset.schema import (
     MANIFEST,
     MANIFEST_FORMAT,
@@ -95,6 +97,8 @@ class Dataset:
     manifest: Manifest
     commits: History  # the commits in view, which `only` can narrow
     log: History  # all commits up to the version that was opened
+    stored: History  # the same, as they were before any revision
+    revisions: Sequence[Revision] = ()
     unsound: Sequence[str] = ()  # the snapshots that could not be used
 
     @classmethod
@@ -112,10 +116,13 @@ class Dataset:
             raise TokenloomError(f"{storage.root} {cause}.", advice=advice)
         data = storage.read(MANIFEST)
         manifest = parse_json(storage, MANIFEST, data, Manifest.from_json, MANIFEST_FORMAT)
-        log, unsound = load_log(storage, version)
-        if version is None and not log:
+        stored, unsound = load_log(storage, version)
+        if version is None and not stored:
             raise missing_commit(storage, 1)
-        return cls(storage, manifest, log, log, unsound)
+        revised = revisions.read(storage, stored)
+        log = revisions.applied(storage, stored, revised)
+        manifest = revised[-1].manifest if revised else manifest
+        return cls(storage, manifest, log, log, stored, revised, unsound)
 
     @property
     def path(self) -> str:
@@ -154,24 +161,24 @@ class Dataset:
         for first, last in spans:
             kept[np.searchsorted(numbers, first) : np.searchsorted(numbers, last, "right")] = True
         parts = starmap(self.commits.between, ranges(numbers[kept]))
-        return self._with(History.joined(parts), self.log)
+        return self._with(History.joined(parts), self.log, self.stored)
 
     def refreshed(self, version: int | None = None) -> Self:
         """Return the whole dataset as of a later commit, by default the newest.
 
         Only the new commits are read. If there is none, that takes one request.
         """
-        log, whole = self.log, self.commits is self.log
+        log, stored, whole = self.log, self.stored, self.commits is self.log
         if version is not None and version < len(log):
             log = log.between(1, version)
-            return self._with(log, log)
+            return self._with(log, log, stored.between(1, version))
         new = read_commits(self.storage, len(log) + 1, version)
         if not new:
-            return self if whole else self._with(log, log)
-        if self.was_replaced():
-            return self.open(self.path, version)
+            return self if whole else self._with(log, log, stored)
+        if self.was_replaced() or revisions.read(self.storage, new):
+            return replace(self.open(self.path, version), storage=self.storage)
         log = History.joined([log, new])
-        later = self._with(log, log)
+        later = self._with(log, log, History.joined([stored, new]) if self.revisions else log)
         if whole and "positions" in vars(self):  # this spares a pass over the whole log
             vars(later)["positions"] = {**self.positions, **new.positions()}
         return later
@@ -179,11 +186,11 @@ class Dataset:
     def was_replaced(self) -> bool:
         """Return whether the folder no longer holds this log, as after --overwrite."""
         last = len(self.log)
-        return not last or digest_of_commit(self.storage, last) != self.log.digest(last)
+        return not last or digest_of_commit(self.storage, last) != self.stored.digest(last)
 
-    def _with(self, commits: History, log: History) -> Self:
+    def _with(self, commits: History, log: History, stored: History) -> Self:
         """Return another view, which keeps the tokenizer if that is loaded already."""
-        other = replace(self, commits=commits, log=log)
+        other = replace(self, commits=commits, log=log, stored=stored)
         if "tokenizer" in vars(self):
             vars(other)["tokenizer"] = self.tokenizer
         return other
@@ -199,12 +206,28 @@ class Dataset:
         parts = [self.manifest.tokenizer_sha256, *values_of(self._shards["checksum"])]
         return xxh3_128_hexdigest(" ".join(parts).encode())
 
+    def revised_since(self, version: int) -> list[Revision]:
+        return [revision for revision in self.revisions if revision.number > version]
+
+    def fingerprint_at(self, version: int) -> str:
+        """Return the `fingerprint` that the whole dataset had when this commit was its newest."""
+        if not (later := self.revised_since(version)):
+            return self.only([[1, version]]).fingerprint
+        earlier = self.revisions[: -len(later)]
+        log = revisions.applied(self.storage, self.stored.between(1, version), earlier)
+        manifest = replace(self.manifest, tokenizer_sha256=later[0].tokenizer_before)
+        return replace(self, manifest=manifest, commits=log).fingerprint
+
+    def frozen(self, name: str) -> str:
+        """Return where tokenizer.json or ngram.json is, since a revision may have another."""
+        return self.revisions[-1].frozen.get(name, name) if self.revisions else name
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        path = self.storage.path(TOKENIZER)
-        if not self.storage.exists(TOKENIZER):
+        path = self.storage.path(file := self.frozen(TOKENIZER))
+        if not self.storage.exists(file):
             raise TokenloomError(f"{path} is missing.")
-        tokenizer = Tokenizer(self.storage.read(TOKENIZER), path)
+        tokenizer = Tokenizer(self.storage.read(file), path)
         if tokenizer.sha256 != self.manifest.tokenizer_sha256:
             raise TokenloomError(f"{path} is not the tokenizer that this dataset was made with.")
         for name in ("vocab_size", "end_of_text_id", "first_id"):
@@ -261,22 +284,12 @@ class Dataset:
         """
         self.check_sizes()
         for shard in self.shards(split):
-            segments, previous = [], []
-            for example in verified_examples(self.storage, shard):
-                row = decode_row(example, self.manifest.token_dtype)
-                segments.append(np.split(row.tokens, np.cumsum(row.segment_lengths)))
-                previous.append(row.segment_previous)
-            for batch in index.read(self.storage, shard.index).to_batches(max_chunksize=4096):
-                for entry in batch.to_pylist():
-                    places = zip(entry["rows"], entry["segments"], strict=True)
-                    ids = np.concatenate([segments[row][segment] for row, segment in places])
-                    first = previous[entry["rows"][0]][entry["segments"][0]]
-                    whole = np.append(first, ids) if self.is_chat else ids[:-1]
-                    yield {
-                        "text": self.tokenizer.decode(whole),
-                        **{key: entry[key] for key in ("source", "line", "id", "variant")},
-                        "split": shard.split,
-                    }
+            contents = Contents.read(self.storage, shard)
+            entries = contents.entries.select(["source", "line", "id", "variant"]).to_pylist()
+            for entry, ids in zip(
+                entries, contents.ids(self.manifest, contents.entries), strict=True
+            ):
+                yield {"text": self.tokenizer.decode(ids), **entry, "split": shard.split}
 
     @cached_property
     def first_question(self) -> list[int]:
@@ -302,10 +315,14 @@ class Dataset:
     def verify(self) -> None:
         """Read everything, and raise an error that names the first damaged file."""
         log = verified_log(self.storage, len(self.log))
+        log = revisions.applied(self.storage, log, self.revisions)
+        for revision in self.revisions:
+            if revision.removed:
+                index.read(self.storage, revision.removed)
         self.check_sizes()
         _ = self.tokenizer  # it is checked against the manifest as it loads
         if checksum := self.manifest.ngram_checksum:
-            verified_ngram_texts(self.storage, NGRAM, checksum)
+            verified_ngram_texts(self.storage, self.frozen(NGRAM), checksum)
         verify_files(self.storage, self.manifest, self.commits)
         dedup_index.verify(self.storage, log)
         for name in census.listed(self.storage):

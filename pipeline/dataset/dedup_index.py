@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.pipeline.dataset import index
+from tokenloom.pipeline.dataset import index, revisions
 from tokenloom.pipeline.dataset.commits import History, derived_damage, load_log, rows_of
 from tokenloom.pipeline.dataset.index import Keys
 from tokenloom.pipeline.dataset.schema import FORMAT
@@ -22,6 +22,7 @@ from tokenloom.pipeline.storage.base import Storage
 
 Kind = Literal["hashes", "bands"]
 
+KINDS: dict[str, tuple[Kind, ...]] = {"off": (), "exact": ("hashes",), "near": ("hashes", "bands")}
 FOLDER = "dedup"
 FAN_IN = 8  # the least number of runs that a merge takes
 PART_ROWS = 1 << 20  # about how many rows a merge holds in memory
@@ -202,7 +203,9 @@ def _select(
             if not _NAME.fullmatch(file.path):
                 raise
         storage.delete(file.path)  # so that it is merged anew, unless it has been superseded
-        history = load_log(storage, file.last)[0].between(file.first, file.last)
+        stored, _ = load_log(storage, None)
+        log = revisions.applied(storage, stored, revisions.read(storage, stored))
+        history = log.between(file.first, file.last)
         return _select(storage, kind, _own_files(history, kind), *wanted)
 
     found = storage.each(of_file, np.flatnonzero(starts < stops).tolist())

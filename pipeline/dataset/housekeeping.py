@@ -3,10 +3,11 @@
 import contextlib
 import os
 import re
+import shutil
 import time
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.dataset import census, dedup_index
+from tokenloom.pipeline.dataset import census, dedup_index, revisions
 from tokenloom.pipeline.dataset.commits import SNAPSHOTS, list_snapshots, load_log
 from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, SPLITS, TOKENIZER, commit_name
 from tokenloom.pipeline.storage.base import WORK, Storage
@@ -54,6 +55,7 @@ def retire_commits(storage: Storage, spare: str = "") -> None:
     for number in sorted(commit_numbers(storage), reverse=True):
         storage.delete(commit_name(number))
     _delete_frozen(storage)
+    delete_folder(storage, revisions.UNDER_WAY)
     storage.each(storage.delete, [name for name in census.listed(storage) if name != spare])
 
 
@@ -86,24 +88,41 @@ def sweep(storage: Storage) -> None:
     if not storage.names(WORK):  # every job leaves something there
         storage.clear_work()
         return
-    # The order of these three reads matters. A job that has a file in the first listing has either
-    # scratch files in the second, or its commit in the log.
-    names = [name for folder in _FOLDERS for name in storage.names(folder)]
-    scratch = list(filter(None, map(_SCRATCH.fullmatch, storage.names(WORK))))
-    log, _ = load_log(storage, max(commit_numbers(storage), default=0))
-    alive = {int(match[1]) for match in scratch} & {len(log) + 1}
-    named = log.files()
-    unnamed = filter(None, map(_WRITTEN.fullmatch, set(names) - named))
-    # If a commit names a file that is not there, the name may be damaged and the file among these.
-    if all(map(storage.exists, named.difference(names))):
-        storage.each(storage.delete, [match[0] for match in unnamed if int(match[1]) not in alive])
-    if alive:
-        storage.each(storage.delete, [match[0] for match in scratch if int(match[1]) not in alive])
+    if not delete_unnamed(storage):
         return
     for folder in (*_FOLDERS, SNAPSHOTS, dedup_index.FOLDER, census.FOLDER):
         with contextlib.suppress(OSError):  # it is not empty
             os.rmdir(storage.path(folder))
     storage.clear_work()
+
+
+def delete_unnamed(storage: Storage, is_reviser: bool = False) -> bool:
+    """Delete the files that count no longer or never did. Returns whether no job is alive."""
+    # The order of these reads matters. A job that has a file in the first listing has either
+    # scratch files or its folder in the next two, or its commit in the log.
+    names = [name for folder in _FOLDERS for name in storage.names(folder)]
+    scratch = list(filter(None, map(_SCRATCH.fullmatch, storage.names(WORK))))
+    is_revising = not is_reviser and storage.exists(revisions.UNDER_WAY)
+    stored, _ = load_log(storage, max(commit_numbers(storage), default=0))
+    revised = revisions.read(storage, stored)
+    alive = {int(match[1]) for match in scratch} & {len(stored) + 1}
+    named = revisions.applied(storage, stored, revised).files() | revisions.files_of(revised)
+    # If a commit names a file that is not there, the name may be damaged and the file among these.
+    if all(map(storage.exists, named.difference(names))):
+        unnamed = set(names) - named
+        written = filter(None, map(_WRITTEN.fullmatch, unnamed))
+        storage.each(storage.delete, [match[0] for match in written if int(match[1]) not in alive])
+        if not is_revising:
+            storage.each(storage.delete, list(filter(revisions.FILE.fullmatch, unnamed)))
+    storage.each(storage.delete, [match[0] for match in scratch if int(match[1]) not in alive])
+    return not alive and not is_revising
+
+
+def delete_folder(storage: Storage, folder: str) -> None:
+    if not storage.is_remote:
+        return shutil.rmtree(storage.path(folder), ignore_errors=True)
+    for name in storage.names(folder):
+        delete_folder(storage, name) if storage.names(name) else storage.delete(name)
 
 
 def commit_numbers(storage: Storage) -> list[int]:

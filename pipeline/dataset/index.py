@@ -1,7 +1,8 @@
 """The Parquet files in index/: where each document and each block of rows lies."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,8 +89,17 @@ def encode_sorted(table: pa.Table) -> memoryview:
     return encode(table.replace_schema_metadata({_FIRST_KEYS: firsts}), GROUP_ROWS)
 
 
-def shard_blocks(path: str, blocks: Sequence[tuple[int, int, int]]) -> ShardBlocks:
+def shard_blocks(path: str, blocks: Sequence[Sequence[int]]) -> ShardBlocks:
     return path, np.array(blocks, "<i8").tobytes()
+
+
+def blocks_by_shard(table: pa.Table, paths: Container[str]) -> dict[str, ShardBlocks]:
+    """Take these shards' blocks from a table of `BLOCKS`."""
+    found = defaultdict(list)
+    for path, *block in zip(*table.to_pydict().values(), strict=True):
+        if path in paths:
+            found[path].append(block)
+    return {path: shard_blocks(path, blocks) for path, blocks in found.items()}
 
 
 def encode_blocks(shards: Sequence[ShardBlocks]) -> memoryview:
@@ -108,6 +118,11 @@ def numbers_of(column: pa.ChunkedArray) -> Keys:
         if len(chunk)
     ]
     return np.concatenate([np.empty(0, np.uint64), *halves], dtype=np.uint64).reshape(-1, 2)
+
+
+def is_among(hashes: pa.ChunkedArray, wanted: Collection[bytes]) -> NDArray[np.bool_]:
+    whole = np.ascontiguousarray(numbers_of(hashes), ">u8").view("S16")[:, 0]
+    return np.isin(whole, np.array(list(wanted), "S16"))
 
 
 def read(storage: Storage, name: str) -> pa.Table:

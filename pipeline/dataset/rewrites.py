@@ -10,7 +10,7 @@ import fcntl
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import orjson
@@ -79,6 +79,12 @@ def copy(source: Storage, target: Storage) -> None:
     """Give another dataset the answers that it lacks."""
     names = sorted(_listed(source) - _listed(target))
     source.each(lambda name: target.create({name: source.read(name)}), names)
+
+
+def delete(storage: Storage, is_gone: Callable[[bytes], bool]) -> None:
+    """Delete the answers for the documents of some hashes."""
+    names = [n for n in _listed(storage) if is_gone(bytes.fromhex(os.path.basename(n)[:32]))]
+    storage.each(storage.delete, names)
 
 
 def _listed(storage: Storage) -> set[str]:

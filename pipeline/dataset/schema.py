@@ -7,10 +7,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import orjson
+
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 
-FORMAT = 1  # of a commit
+FORMAT = 1  # of a commit that adds text
+REVISION_FORMAT = 2  # of a commit that revises earlier ones
 MANIFEST_FORMAT = 3  # the newest; see `manifest_format`
 SPLITS = ("train", "val")
 MANIFEST = "manifest.json"
@@ -24,6 +27,11 @@ def commit_name(number: int) -> str:
     return f"commits/{number}.json"
 
 
+def ngram_file(sample: list[bytes]) -> bytes:
+    texts = [text.decode(errors="ignore") for text in sample]  # one may have been cut
+    return orjson.dumps({"format": 1, "texts": texts})
+
+
 def manifest_format(tokenizer: Tokenizer, ngram_checksum: str | None) -> int:
     """Return the oldest format that can describe a dataset, so that older releases may read it."""
     if tokenizer.chat or tokenizer.first_id != tokenizer.end_of_text_id:
@@ -33,7 +41,7 @@ def manifest_format(tokenizer: Tokenizer, ngram_checksum: str | None) -> int:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The settings and the tokenizer of a dataset, which its first commit fixes for good."""
+    """The settings and the tokenizer of a dataset, which only a revision changes."""
 
     settings: dict[str, Any]
     seq_len: int
@@ -121,6 +129,10 @@ class Commit:
     copies: dict[str, int]  # augmented copies: kept, and dropped by reason
     bands: list[BandRun] = field(default_factory=list)  # with --dedup near
     format: int = FORMAT
+
+    @classmethod
+    def empty(cls, number: int, blocks: str) -> Self:
+        return cls(number, [], blocks, [], {}, 0, 0, {}, {}, {})
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

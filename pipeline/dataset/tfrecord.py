@@ -7,7 +7,7 @@ is several times as fast as building messages, and their order is fixed.
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -34,25 +34,42 @@ class DamagedRecord(Exception):
     """A shard's bytes are not whole records. The message is to follow the name of the file."""
 
 
-def encode_shard(packed: Packed) -> tuple[bytes, list[tuple[int, int, int]]]:
-    """Return a shard's bytes, and the offset, size and row count of each of its blocks."""
+def examples_of(packed: Packed) -> list[bytes]:
+    """Serialise each row."""
     tokens = packed.tokens.astype(packed.tokens.dtype.newbyteorder("<"), copy=False)
     data, width = tokens.reshape(-1).view(np.uint8).data, tokens[0].nbytes
+    return list(
+        map(
+            _example,
+            (data[at : at + width] for at in range(0, len(data), width)),
+            _packed_varints(packed.segment_lengths, packed.row_starts),
+            _packed_varints(packed.segment_previous, packed.row_starts),
+            repeat(None) if packed.weights is None else packed.weights,
+        )
+    )
+
+
+def encode_row(row: Row) -> bytes:
+    """Serialise a row that `decode_row` gave."""
+    lists = (b"".join(map(_varint, one)) for one in (row.segment_lengths, row.segment_previous))
+    return _example(row.tokens.tobytes(), next(lists), next(lists), row.weights)
+
+
+def _example(
+    tokens: bytes | memoryview, lengths: bytes, previous: bytes, weights: NDArray[np.uint8] | None
+) -> bytes:
+    last = b""
+    if weights is not None:
+        last = _feature_prefix(b"weights", _BYTES_LIST, len(weights)) + weights.tobytes()
+    first, second, third = _frame(len(tokens), len(lengths), len(previous), len(last))
+    return b"".join((first, tokens, second, lengths, third, previous, last))
+
+
+def encode_shard(examples: list[bytes]) -> tuple[bytes, list[tuple[int, int, int]]]:
+    """Return a shard's bytes, and the offset, size and row count of each of its blocks."""
     pieces: list[bytes] = []
-    weights = [b""] * len(tokens)
-    if packed.weights is not None:
-        prefix = _feature_prefix(b"weights", _BYTES_LIST, tokens.shape[1])
-        weights = [prefix + row.tobytes() for row in packed.weights]
-    for at, lengths, previous, last in zip(
-        range(0, len(data), width),
-        _packed_varints(packed.segment_lengths, packed.row_starts),
-        _packed_varints(packed.segment_previous, packed.row_starts),
-        weights,
-        strict=True,
-    ):
-        header, first, second, third = _frame(width, len(lengths), len(previous), len(last))
-        example = b"".join((first, data[at : at + width], second, lengths, third, previous, last))
-        pieces += header, example, _checksum(example)
+    for example in examples:
+        pieces += _header(len(example)), example, _checksum(example)
     blocks, offset = [], 0
     for start in range(0, len(pieces), 3 * BLOCK_ROWS):
         block = pieces[start : start + 3 * BLOCK_ROWS]
@@ -81,7 +98,7 @@ def split_records(shard: bytes) -> Iterator[bytes]:
 
 
 def decode_row(example: bytes, token_dtype: str) -> Row:
-    """Return the row in an Example that `encode_shard` wrote."""
+    """Return the row in an Example that `examples_of` wrote."""
     (features,) = _fields(example)
     values = {}
     for entry in _fields(features):
@@ -108,7 +125,7 @@ def _packed_varints(numbers: Integers, row_starts: Integers) -> list[bytes]:
 
 @lru_cache(maxsize=4096)
 def _frame(tokens: int, lengths: int, previous: int, last: int) -> tuple[bytes, ...]:
-    """Return a record's header, and what precedes each of three payloads of these sizes.
+    """Return what precedes each of three payloads of these sizes.
 
     `last` is the size of the whole feature that may follow them.
     """
@@ -116,10 +133,10 @@ def _frame(tokens: int, lengths: int, previous: int, last: int) -> tuple[bytes, 
     second = _feature_prefix(b"segment_lengths", _INT64_LIST, lengths)
     third = _feature_prefix(b"segment_previous", _INT64_LIST, previous)
     size = len(first + second + third) + tokens + lengths + previous + last
-    start = _field(1, size)
-    return _header(len(start) + size), start + first, second, third
+    return _field(1, size) + first, second, third
 
 
+@lru_cache(maxsize=4096)
 def _feature_prefix(name: bytes, kind: int, size: int) -> bytes:
     """Return the bytes of a map entry that precede its payload. They are built inside out."""
     prefix = b""

@@ -12,7 +12,7 @@ import orjson
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from tokenloom.pipeline.dataset import index
+from tokenloom.pipeline.dataset import index, revisions
 from tokenloom.pipeline.dataset.commits import (
     History,
     missing_commit,
@@ -110,7 +110,9 @@ def _claims(storage: Storage, manifest: Manifest, commit: Commit) -> Iterator[tu
         }
         yield from ((f"{n} of {shard.path}", getattr(shard, n), found[n]) for n in found)
         originals[shard.split] += int((entries["variant"].to_numpy() == 0).sum())
-        if shard.split == "train" and shard.lowest_hash < manifest.val_threshold:
+        # A rebuild keeps a document in its split, though cleaning may give it another hash.
+        is_by_hash = shard.split == "train" and not revisions.FILE.fullmatch(shard.path)
+        if is_by_hash and shard.lowest_hash < manifest.val_threshold:
             cause = f"is damaged: its val_threshold is above a document of {shard.path}."
             raise damage(storage, MANIFEST, cause)
     yield "documents_kept", commit.documents_kept, originals.total()

@@ -1,5 +1,7 @@
 """Dedup: of equal or nearly equal documents, keep only the first, across commits too.
 
+A text that `remove` has taken out is dropped here as well.
+
 Equal documents have the same hash, so they meet in one bucket, where Write calls `deduplicate`.
 Near duplicates share a MinHash band key instead. With --dedup near, the Match stage finds them in
 buckets of band keys, and sends each match on to the bucket of its document.
@@ -14,6 +16,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.pipeline.dataset import dedup_index, index
+from tokenloom.pipeline.dataset.commits import rows_of
+from tokenloom.pipeline.dataset.revisions import REMOVED
 from tokenloom.pipeline.dataset.schema import BandRun
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.stages.accounting import DUPLICATE, TALLIES, Reject, Tally
@@ -22,6 +26,7 @@ from tokenloom.pipeline.stages.shuffle import FIRST_BANDS, scatter
 from tokenloom.pipeline.stages.spill import Spill, first_of_equals, gather, write_spill
 
 NEAR_DUPLICATE = "near_duplicate"
+_PLACE = pa.schema([index.HASHES.field(name) for name in ("source", "line")])
 
 Places = NDArray[np.int64]
 
@@ -32,9 +37,15 @@ def deduplicate(
     """Return the places of the documents to keep, ordered by hash, and rejects for the others."""
     if job.settings.dedup == "off":
         numbers = index.numbers_of(documents["hash"])
-        return np.lexsort((documents["order"].to_numpy(), *numbers.T[::-1])), []
-    kept, repeats, firsts = _find_repeats(job, "hashes", documents)
-    rejects = _rejects(DUPLICATE, documents, repeats, firsts)
+        kept, rejects = np.lexsort((documents["order"].to_numpy(), *numbers.T[::-1])), []
+    else:
+        kept, repeats, firsts = _find_repeats(job, "hashes", documents)
+        rejects = _rejects(DUPLICATE, documents, repeats, firsts)
+    if job.removed:
+        is_removed = _were_removed(job, documents["hash"])[kept]
+        places = rows_of(documents.select(["source", "line"]).cast(_PLACE).take(kept[is_removed]))
+        rejects += [(source, line, REMOVED, "", "", 0) for source, line in places]
+        kept = kept[~is_removed]
     if matches:
         # A reject names the earliest document that it matched, which may be a reject itself.
         matched = gather(job.storage, matches).sort_by(
@@ -68,6 +79,12 @@ def match(job: Job, group: tuple[int, Iterable[Any]]) -> list[tuple[int, Any]]:
     spill = write_spill(job.storage, job.scratch(name), matches.sort_by("key").combine_chunks())
     runs = _store_bands(job, name, new.select(index.BANDS.names).take(kept))
     return [(TALLIES, Tally(bands=runs)), *scatter(job, Placed(plan, spill, "matches"))]
+
+
+def _were_removed(job: Job, hashes: pa.ChunkedArray) -> NDArray[np.bool_]:
+    files = [dedup_index.RunFile(name, 0, 2**64 - 1, 0, 0) for name in job.removed]
+    found = dedup_index.find(job.storage, "hashes", files, index.numbers_of(hashes)[:, 0])
+    return index.is_among(hashes, found["hash"].to_pylist())
 
 
 def _find_repeats(

@@ -7,7 +7,6 @@ from itertools import chain, starmap
 from typing import Literal
 
 import numpy as np
-import orjson
 from xxhash import xxh3_128_hexdigest
 
 from tokenloom.base.errors import TokenloomError
@@ -15,7 +14,13 @@ from tokenloom.base.progress import size, warn
 from tokenloom.pipeline.augment import sampling
 from tokenloom.pipeline.dataset import Manifest
 from tokenloom.pipeline.dataset.index import Keys
-from tokenloom.pipeline.dataset.schema import NGRAM, TOKENIZER, Position, manifest_format
+from tokenloom.pipeline.dataset.schema import (
+    NGRAM,
+    TOKENIZER,
+    Position,
+    manifest_format,
+    ngram_file,
+)
 from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.inputs.tasks import UNREADABLE, described
 from tokenloom.pipeline.job import Faulty, Job, share_tokenizer, shared_tokenizer
@@ -76,7 +81,7 @@ def plan(job: Job, results: Iterable[TaskRead]) -> list[Placed | Tally]:
 
     documents = [spill for task in tasks for spill in task.spills]
     text_bytes = sum(task.text_bytes for task in tasks)
-    manifest, tokenizer, ngram = job.manifest, job.tokenizer, NGRAM
+    manifest, tokenizer, ngram = job.manifest, job.tokenizer, job.ngram
     if manifest is None or tokenizer is None:
         threshold = _threshold(job, tasks, text_bytes)
         job.policy.require_text(job, partial(_training_bytes, job, documents, threshold))
@@ -93,8 +98,7 @@ def plan(job: Job, results: Iterable[TaskRead]) -> list[Placed | Tally]:
         if job.augmentation.samples:
             ngram = files[NGRAM] = job.scratch(NGRAM)
             sample = _sample(job.storage, documents, threshold, text_bytes, sampling.SAMPLE_BYTES)
-            texts = [text.decode(errors="ignore") for text in sample]  # one may have been cut
-            job.storage.write(ngram, data := orjson.dumps({"format": 1, "texts": texts}))
+            job.storage.write(ngram, data := ngram_file(sample))
             checksum = xxh3_128_hexdigest(data)
         manifest = _manifest(job, tokenizer, threshold, checksum)
         tally.frozen.append((manifest, files))

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_128_hexdigest
 
 from tokenloom.pipeline.batch import DocumentBatch
-from tokenloom.pipeline.dataset import Shard, index
-from tokenloom.pipeline.dataset.packing import Packed, pack_conversations, pack_documents
-from tokenloom.pipeline.dataset.tfrecord import encode_shard
+from tokenloom.pipeline.dataset import index
+from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.dataset.packing import pack_conversations, pack_documents
 from tokenloom.pipeline.job import Job, shared_augmentation, shared_tokenizer
 from tokenloom.pipeline.stages import conversations, tokenizer_check
 from tokenloom.pipeline.stages.accounting import TALLIES, Tally, write_rejects
@@ -86,8 +85,8 @@ def _tokenized(
     return DocumentBatch([ids[at] for at in order.tolist()], columns)
 
 
-def _pack(job: Job, plan: Plan, bucket: int, tokenized: DocumentBatch) -> tuple[Packed, pa.Table]:
-    """Pack the documents into rows. Returns the rows, and the index of where each document lies."""
+def _pack(job: Job, plan: Plan, bucket: int, tokenized: DocumentBatch) -> Contents:
+    """Pack the documents into rows, and index where each lies."""
     entries, tokenizer = tokenized.table(), shared_tokenizer(job.storage, plan.tokenizer)
     pack_plain = partial(pack_documents, first_id=tokenizer.first_id)
     packed = (pack_conversations if job.settings.chat else pack_plain)(
@@ -99,39 +98,19 @@ def _pack(job: Job, plan: Plan, bucket: int, tokenized: DocumentBatch) -> tuple[
         rng=np.random.default_rng([job.settings.seed, job.number, bucket]),
         dtype=plan.token_dtype,
     )
-    starts = packed.document_starts.astype(np.int32)
-    for name, values in (("rows", packed.piece_rows), ("segments", packed.piece_segments)):
-        entries = entries.append_column(name, pa.ListArray.from_arrays(starts, values))
+    tokenized.texts.clear()  # this frees the ids before the rows are serialised
     schema = index.DOCUMENTS
     if plan.ngram_checksum:
         schema = schema.append(entries.field(index.SAMPLED))
     if job.settings.chat:
         schema = pa.schema([*schema, *index.REPLIES])
-    return packed, entries.select(schema.names).cast(schema).combine_chunks()
+    return Contents.of(packed, entries, schema)
 
 
 def _write_shard(
     job: Job, plan: Plan, bucket: int, split: str, documents: DocumentBatch, tally: Tally
 ) -> None:
-    # The token ids get no name here, so that they are freed before the shard is encoded.
-    packed, entries = _pack(job, plan, bucket, _tokenized(job, plan, split, documents, tally))
-    data, blocks = encode_shard(packed)
-    checksum, listing = xxh3_128_hexdigest(data), index.encode_sorted(entries)
-    stem = f"{job.number}-{bucket:05}"
-    shard = Shard(
-        path=f"{split}/{stem}-{checksum[:16]}.tfrecord",
-        index=f"index/{stem}-{xxh3_128_hexdigest(listing)[:16]}.parquet",
-        split=split,
-        rows=len(packed.tokens),
-        tokens=int(packed.segment_lengths.sum()),
-        documents=len(entries),
-        text_bytes=int(entries["text_bytes"].to_numpy().sum()),
-        size=len(data),
-        checksum=checksum,
-        lowest_hash=entries["hash"][0].as_py().hex()[:16],
-        highest_hash=entries["hash"][-1].as_py().hex()[:16],
-    )
-    job.storage.write(shard.path, data)
-    job.storage.write(shard.index, listing)
+    contents = _pack(job, plan, bucket, _tokenized(job, plan, split, documents, tally))
+    shard, blocks = contents.write(job.storage, split, f"{job.number}-{bucket:05}")
     tally.shards.append(shard)
-    tally.blocks.append(index.shard_blocks(shard.path, blocks))
+    tally.blocks.append(blocks)

@@ -82,7 +82,8 @@ class ChatEncoder:
         self._whole.encode_special_tokens = True
         added = self._whole.get_added_tokens_decoder()
         specials = {id: token for id, token in added.items() if token.special}
-        self._stand_ins = {t.content: f"{_SPECIAL}{id}{_SPECIAL_END}" for id, t in specials.items()}
+        self.stand_ins = {id: f"{_SPECIAL}{id}{_SPECIAL_END}" for id in specials}
+        self._stand_ins = {token.content: self.stand_ins[id] for id, token in specials.items()}
         self._whole.add_tokens(
             [
                 tokenizers.AddedToken(
@@ -125,9 +126,11 @@ class ChatEncoder:
 
     def prompt(self, turns: Sequence[Turn]) -> list[int]:
         """Return the ids after which the assistant is to speak."""
-        text = self.rendered(turns, add_generation_prompt=True)
-        text = text.replace(_OPEN, "").replace(_CLOSE, "")
+        text = self.unmarked(turns, add_generation_prompt=True)
         return list(self._true_ids[self._whole.encode(text, add_special_tokens=False).ids].tolist())
+
+    def unmarked(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
+        return self.rendered(turns, add_generation_prompt).replace(_OPEN, "").replace(_CLOSE, "")
 
     def rendered(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
         """Render with stand-ins for the special tokens, and with marks around each reply."""

@@ -231,6 +231,12 @@ class Tokenizer:
     def decode(self, ids: Sequence[int] | NDArray[np.integer]) -> str:
         return str(self._reference.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
+    def decode_quickly(self, ids: NDArray[np.integer]) -> bytes | None:
+        """Decode a text without special tokens. Nothing checks this, so compare its hash."""
+        with contextlib.suppress(Exception):
+            return self._fast and bytes(self._fast.decode(ids.astype(np.uint32)))
+        return None
+
     def spell(self, ids: Ids) -> list[str]:
         """Return each token's text, for display. Tokens that share a character come as one."""
         stream = decoders.DecodeStream(skip_special_tokens=False)

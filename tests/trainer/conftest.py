@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from tokenloom.pipeline.dataset import Commit, Dataset, Manifest, Shard, index, is_dataset
 from tokenloom.pipeline.dataset.packing import pack_documents
 from tokenloom.pipeline.dataset.schema import MANIFEST, TOKENIZER, commit_name
-from tokenloom.pipeline.dataset.tfrecord import encode_shard
+from tokenloom.pipeline.dataset.tfrecord import encode_shard, examples_of
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.text.pretrained import load_tokenizer
 
@@ -36,7 +36,7 @@ def commit_shards():
         for split, texts in [*(("train", t) for t in train), *(("val", t) for t in val)]:
             documents = [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
             packed = pack_documents(documents, seq_len, end, dtype=token_dtype)
-            data, places = encode_shard(packed)
+            data, places = encode_shard(examples_of(packed))
             name, size = f"{number}-{len(shards)}", sum(map(len, documents))
             shard = Shard(
                 path=f"{split}/{name}.tfrecord",

@@ -1,6 +1,7 @@
 """From declared settings to flags, and from typed flags back to settings."""
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -43,14 +44,21 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return [flag for flag in self._option_string_actions if flag.startswith("--")]
 
-    def add_settings(self, settings: type[Settings], without: str = "", **titles: str) -> None:
+    def add_settings(
+        self,
+        settings: type[Settings],
+        *,
+        without: Sequence[str] = (),
+        defaults: bool = True,
+        **titles: Any,
+    ) -> None:
         """Add a flag for each setting. Values stay text here, and `Settings` converts them.
 
         Each of `titles` is a heading in the help, placed before the setting that it names.
         """
         group = self.add_argument_group("settings")
         for option in settings.options():
-            if option.name == without:
+            if option.name in without:
                 continue
             if option.name in titles:
                 group = self.add_argument_group(titles[option.name])
@@ -58,7 +66,8 @@ class Parser(argparse.ArgumentParser):
             if option.kind is not bool:
                 action = "append" if option.repeatable else "store"
                 details = {"action": action, "metavar": _metavar(option)}
-            text = _help(option).replace("%", "%%")
+            shown = option if defaults else dataclasses.replace(option, default=None)
+            text = _help(shown).replace("%", "%%")
             group.add_argument(option.flag, default=argparse.SUPPRESS, help=text, **details)
 
     def parse(self, words: Sequence[str], others: Flags = dict) -> argparse.Namespace:

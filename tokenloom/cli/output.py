@@ -43,14 +43,14 @@ def dataset_rows(summary: Mapping[str, Any]) -> dict[str, str]:
         rows[split] = "empty"
         if totals["rows"]:
             rows[split] = (
-                f"{_count(totals['rows'], 'row')} of {summary['seq_len']:,}, "
-                f"{_count(totals['tokens'], 'token')}, {totals['fill']:.2%} full"
+                f"{count(totals['rows'], 'row')} of {summary['seq_len']:,}, "
+                f"{count(totals['tokens'], 'token')}, {totals['fill']:.2%} full"
             )
     return rows
 
 
 def trained(result: "TrainResult", planned_steps: int, spell: Spelling) -> str:
-    steps = _count(result.step, "step")
+    steps = count(result.step, "step")
     title = f"Trained {result.path} to {steps} in {duration(result.wall_seconds)}."
     if not result.trained:
         title = f"{result.path} has its {steps} already. A larger {spell('steps')} extends it."
@@ -139,5 +139,5 @@ def _by_kind(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items())
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

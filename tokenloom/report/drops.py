@@ -20,6 +20,7 @@ from tokenloom.pipeline.batch import MALFORMED, TOO_LARGE
 from tokenloom.pipeline.cleaning.masking import MASKS
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.commits import rows_of
+from tokenloom.pipeline.dataset.revisions import REMOVED
 from tokenloom.pipeline.dataset.schema import Position
 from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.formats import cost_of
@@ -35,7 +36,7 @@ from tokenloom.report.sizes import stored_format
 # The reasons for which a whole file, or one record of a file, could not be read.
 BAD_FILES = (UNREADABLE, *LOSSES, NO_TEXT)
 BAD_RECORDS = (MALFORMED, TOO_LARGE)
-_WITHOUT_TEXT = (*BAD_FILES, *BAD_RECORDS, EMPTY)
+_WITHOUT_TEXT = (*BAD_FILES, *BAD_RECORDS, EMPTY, REMOVED)
 
 _EXAMPLES = 3  # of each reason
 _MOST_REJECTS_READ = 500_000  # a rare reason is not worth reading gigabytes for
@@ -80,10 +81,13 @@ def examples_of(dataset: Dataset) -> list[Drop]:
 
 def with_texts(drops: list[Drop], reader: Reader) -> list[Drop]:
     kept = _kept_texts(reader, {drop.repeats for drop in drops if drop.repeats})
+    has_removals = any(revision.removed for revision in reader.dataset.revisions)
     lines = defaultdict[tuple[int, str], set[int]](set)
     for drop in drops:
         is_known = drop.reason == "duplicate" and drop.repeats in kept
-        if drop.reason not in _WITHOUT_TEXT and not is_known:
+        # What repeats a document that is gone may be the very text that was removed.
+        is_hidden = drop.repeats and drop.repeats not in kept and has_removals
+        if drop.reason not in _WITHOUT_TEXT and not is_known and not is_hidden:
             lines[drop.commit, drop.place.source].add(drop.place.line)
     sources = _Sources(reader.dataset)
     read = {key: sources.texts(*key, wanted) for key, wanted in lines.items()}

@@ -5,23 +5,26 @@ If a cycle is killed at any point, the next one finishes it.
 
 import contextlib
 import math
+import shlex
 from dataclasses import asdict, dataclass, replace
 
 import orjson
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy, Detached, Diverged, TokenloomError, check_format
-from tokenloom.base.progress import say
+from tokenloom.base.progress import say, warn
 from tokenloom.pipeline.dataset import Dataset, is_dataset
 from tokenloom.pipeline.dataset.commits import ranges, spelled
 from tokenloom.pipeline.inputs.listing import NothingYet
 from tokenloom.pipeline.inputs.tasks import texts
 from tokenloom.pipeline.prepare import prepare
 from tokenloom.recipe.load import Recipe
-from tokenloom.retraining import gate
-from tokenloom.retraining.ledger import FORMAT, PROMOTED, REFUSED, LedgerEntry, numbers
+from tokenloom.retraining import gate, lineage
+from tokenloom.retraining.ledger import PROMOTED, REFUSED, LedgerEntry, numbers
 from tokenloom.retraining.registry import ModelRegistry
-from tokenloom.trainer.runs.export import export
+from tokenloom.trainer.model.config import sizes_of
+from tokenloom.trainer.runs.export import export, export_with_context
+from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.plan import batch_size
 from tokenloom.trainer.runs.run import MixturePart
 from tokenloom.trainer.settings import TrainSettings
@@ -31,7 +34,7 @@ _PASSES = 2  # how often a cycle goes over the new rows
 # A model that sees an old row more often than this learns it by heart, and is refused.
 _MOST_REPLAYS = 4
 _LATER_SETTINGS = ("shares", "architecture")
-_PENDING, _CANDIDATE = "cycle.json", "candidate"
+_PENDING, _CANDIDATE, _LENGTHENED = "cycle.json", "candidate", "lengthened"
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class _Pending:
     number: int  # of the entry that it will make
     version: int  # of the dataset
     digest: str  # of all else that decides its result
-    format: int = FORMAT
+    format: int = 1
 
 
 def run_cycle(recipe: Recipe) -> LedgerEntry | str:
@@ -51,6 +54,7 @@ def run_cycle(recipe: Recipe) -> LedgerEntry | str:
         outcome = _Cycle(recipe, registry).run()
         registry.ledger.storage.delete(_PENDING)
         registry.remove(_CANDIDATE)
+        registry.remove(_LENGTHENED)
         registry.sweep(recipe.retrain.keep_models)
     return outcome
 
@@ -89,23 +93,47 @@ class _Cycle:
             if not state.version and not is_dataset(recipe.dataset):
                 return f"{recipe.dataset} has no commit yet."
             dataset = Dataset.open(recipe.dataset)
-        if state.version and dataset.only([[1, state.version]]).fingerprint != state.fingerprint:
-            raise TokenloomError(
-                f"{dataset.path} is not the dataset that {self._storage.root} was trained on.",
-                advice="Restore that one, or give the recipe another out, with train.init at the "
-                "model.",
-            )
+        lineage.check_dataset(self._registry.ledger, dataset)
+        self._check_current(dataset)
 
-        untried = numbers(dataset.ranges) - numbers(state.accepted, state.held)
-        new, old = dataset.only(ranges(untried)), dataset.only(state.accepted)
+        held = numbers(lineage.with_merged(state.held, dataset))
+        untried = numbers(dataset.ranges) - numbers(state.accepted) - held
+        new, old = (
+            dataset.only(ranges(part)) for part in (untried, numbers(state.accepted) - held)
+        )
         if wait := self._reason_to_wait(new, old):
-            held = f" Commits {spelled(state.held)} are held: see `tokenloom models`."
-            return wait + held * bool(state.held)
+            note = f" Commits {spelled(state.held)} are held: see `tokenloom models`."
+            return wait + note * bool(state.held)
         if not resumes:
             self._registry.remove(_CANDIDATE)
             self._storage.write(_PENDING, orjson.dumps(self._pending(dataset)))
         say(f"Cycle {self._number} trains on commits {spelled(new.ranges)} of {dataset.path}.")
         return self._decide(dataset, new, self._train_and_judge(new, old))
+
+    def _check_current(self, dataset: Dataset) -> None:
+        """Look at what `remove` and `rebuild` have meant for the model to go on from."""
+        registry, current = self._registry, self._state.current
+        if current is None or not dataset.revisions:
+            return
+        command = shlex.join(["tokenloom", "models", self._recipe.out, "--forget"])
+        if not lineage.shares_tokens(registry.path(current), dataset):
+            raise TokenloomError(
+                f"{dataset.path} was rebuilt with another tokenizer than model {current}'s.",
+                advice=f"Have retraining begin again with: {command}",
+            )
+        if lineage.removals_learned(registry.ledger.entries(), dataset)[current]:
+            warn(f"model {current} has learned text that was removed. To drop it: {command}")
+
+    def _current_for(self, dataset: Dataset) -> tuple[str | None, dict[str, str]]:
+        """Return the current model and the best ones, as far as they can read the dataset's rows."""
+        state, registry, seq_len = self._state, self._registry, dataset.manifest.seq_len
+        current = None if state.current is None else registry.path(state.current)
+        if current and dataset.revisions and sizes_of(locate(current).config).context < seq_len:
+            export_with_context(current, longer := self._storage.path(_LENGTHENED), seq_len)
+            return longer, {}
+        return current, {
+            text: registry.path(n) for text, n in state.best.items() if registry.has(n)
+        }
 
     def _pending(self, dataset: Dataset) -> _Pending:
         retrain = self._recipe.retrain
@@ -119,10 +147,11 @@ class _Cycle:
         """Return the dataset as an interrupted cycle saw it, unless the recipe has changed."""
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             fields = orjson.loads(self._storage.read(_PENDING))
-            check_format(self._storage.path(_PENDING), fields["format"], FORMAT)
+            check_format(self._storage.path(_PENDING), fields["format"], _Pending.format)
             if is_dataset(self._recipe.dataset):
                 dataset = Dataset.open(self._recipe.dataset).only([[1, fields["version"]]])
-                return dataset if asdict(self._pending(dataset)) == fields else None
+                is_same = asdict(self._pending(dataset)) == fields
+                return dataset if is_same and not dataset.revised_since(dataset.version) else None
         return None
 
     def _reason_to_wait(self, new: Dataset, old: Dataset) -> str | None:
@@ -153,8 +182,8 @@ class _Cycle:
         return judged if enough else None
 
     def _train_and_judge(self, new: Dataset, old: Dataset) -> gate.Verdict:
-        recipe, state, registry = self._recipe, self._state, self._registry
-        current = None if state.current is None else registry.path(state.current)
+        recipe, state = self._recipe, self._state
+        current, best = self._current_for(new)
         settings = settings_of(recipe, new, old, current, self._number)
         run = self._storage.path(_CANDIDATE)
         try:
@@ -165,11 +194,7 @@ class _Cycle:
         verdict = gate.judge(
             run,
             current or settings.init,
-            {
-                text: registry.path(model)
-                for text, model in state.best.items()
-                if registry.has(model)
-            },
+            best,
             self._validation(new, old),
             unchecked if current else None,
             self._reference,

@@ -15,9 +15,10 @@ import orjson
 from tokenloom.base.errors import Busy, TokenloomError, check_format
 from tokenloom.pipeline.storage import open_storage
 
-FORMAT = 1
+FORMAT = 2  # of an entry that forgets; all others, and cycle.json, are of format 1
 FOLDER = "retrain"  # in a recipe's `out`
 PROMOTED, REFUSED, ROLLED_BACK, RELEASED = "promoted", "refused", "rolled back", "released"
+FORGOT = "forgot"
 
 Ranges = list[list[int]]  # of commits, each from a first to a last
 
@@ -44,7 +45,7 @@ class LedgerEntry:
     state: RetrainState
     figures: dict[str, Any] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
-    format: int = FORMAT
+    format: int = 1
 
 
 class Ledger:
@@ -75,6 +76,12 @@ class Ledger:
 
     def entries(self) -> list[LedgerEntry]:
         return self.storage.each(self.entry, range(1, self.length + 1))
+
+    def cuts(self) -> set[int]:
+        """Return the commits that some decision has set apart from the one that follows them."""
+        states = [entry.state for entry in self.entries()]
+        spans = [span for s in states for span in (*s.accepted, *s.held, *s.released)]
+        return {cut for first, last in spans for cut in (first - 1, last)}
 
     def append(
         self, decision: str, commits: Ranges, state: RetrainState, **details: Any

@@ -13,11 +13,15 @@ from typing import Any
 import orjson
 
 from tokenloom.base.errors import TokenloomError, listed
+from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.commits import ranges, spelled
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import scheme
+from tokenloom.retraining import lineage
 from tokenloom.retraining.ledger import (
     FOLDER,
+    FORGOT,
+    FORMAT,
     PROMOTED,
     RELEASED,
     ROLLED_BACK,
@@ -96,6 +100,30 @@ class ModelRegistry:
             )
             return self.record(ROLLED_BACK, ranges(numbers(state.accepted) - accepted), after)
 
+    def forget(self, dataset: Dataset) -> LedgerEntry | None:
+        """Go back to the last model that has learned no removed text and has the dataset's tokens.
+
+        If none is kept, the next cycle begins from the start. What the later models had learned is
+        released to it. Returns None if the current model will do.
+        """
+        with self.locked():
+            lineage.check_dataset(self.ledger, dataset)
+            entries, state = self.ledger.entries(), self.ledger.state
+            learned, model = lineage.removals_learned(entries, dataset), state.current
+            while model and (
+                learned[model]
+                or not self.has(model)
+                or not lineage.shares_tokens(self.path(model), dataset)
+            ):
+                model = entries[model - 1].figures["from_model"]
+            if model == state.current:
+                return None
+            accepted = entries[model - 1].state.accepted if model else []
+            again = numbers(state.accepted) - numbers(accepted)
+            released = ranges(numbers(state.released) | again)
+            after = replace(state, current=model, best={}, accepted=accepted, released=released)
+            return self.record(FORGOT, ranges(again), after, format=FORMAT)
+
     def release(self, number: int | None) -> LedgerEntry:
         """Offer the next cycle the commits that entry `number` held back, or all held ones."""
         with self.locked():
@@ -164,9 +192,13 @@ class ModelRegistry:
 
     def _update_pointer(self) -> None:
         current = self.ledger.state.current
+        target, out = f"{FOLDER}/{_name(current or 0)}", open_storage(self.out)
         if current is None:
+            if out.exists(POINTER) and self.ledger.length:  # it names a model that was forgotten
+                if os.path.islink(out.path(CURRENT)):
+                    out.delete(CURRENT)
+                out.delete(POINTER)
             return
-        target, out = f"{FOLDER}/{_name(current)}", open_storage(self.out)
         data = orjson.dumps({"format": POINTER_FORMAT, "model": target}) + b"\n"
         if not out.exists(POINTER) or out.read(POINTER) != data:
             if scheme(self.out):

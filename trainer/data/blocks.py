@@ -16,6 +16,7 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import say, warn
 from tokenloom.pipeline.dataset import BlockTable, Dataset
 from tokenloom.pipeline.storage.gcs import EMULATOR
+from tokenloom.trainer.runs.run import Revised
 
 _PARALLEL_READS = 8
 _READ_ROWS = 256  # small shards are read together, up to about this many rows at a time
@@ -132,6 +133,8 @@ def naming_damage(dataset: Dataset) -> Iterator[None]:
     try:
         yield
     except (tf.errors.DataLossError, tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
+        if revised := dataset.refreshed().revised_since(len(dataset.log)):
+            raise Revised(dataset, revised[-1]) from None
         say(f"Reading failed. Checking {dataset.path} for damage.")
         try:
             dataset.verify()

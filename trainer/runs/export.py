@@ -1,6 +1,7 @@
 """Putting a model's files where the user asked, without harming what is there."""
 
 import contextlib
+import dataclasses
 import filecmp
 import os
 import shutil
@@ -8,11 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import Storage, scheme
 from tokenloom.pipeline.storage.gcs import mapped
 from tokenloom.trainer.model import huggingface
+from tokenloom.trainer.model.config import family_of
 from tokenloom.trainer.runs.checkpoints import sync
 from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.mirror import scratch_folder
@@ -43,6 +47,17 @@ def export(model_name: str, out: str | os.PathLike[str]) -> None:
             shutil.copyfile(path, folder / name)
 
     publish(out, copy)
+
+
+def export_with_context(model_name: str, out: str, context: int) -> None:
+    """Export a model for longer rows than it has learned. GPT-2's last position serves the rest."""
+    model = locate(model_name)
+    field = "n_positions" if family_of(model.config) == "gpt2" else "max_position_embeddings"
+    config = dataclasses.replace(model.config, **{field: context})  # type: ignore[arg-type]
+    tensors = {name: tensor for _, name, tensor in model.tensors()}
+    for name in (name for name in tensors if name.endswith("wpe.weight")):
+        tensors[name] = np.pad(tensors[name], [(0, context - len(tensors[name])), (0, 0)], "edge")
+    publish(out, lambda folder: huggingface.write_folder(folder, config, tensors, model.tokenizer))
 
 
 def publish(out: str | os.PathLike[str], write: Callable[[Path], None]) -> None:

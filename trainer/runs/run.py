@@ -19,6 +19,7 @@ from tokenloom.base.errors import TokenloomError, check_format, listed
 from tokenloom.base.options import differences
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.dataset import Dataset
+from tokenloom.pipeline.dataset.revisions import Revision
 from tokenloom.pipeline.storage.base import scheme
 from tokenloom.trainer.model.config import family_of, sizes_of
 from tokenloom.trainer.model.huggingface import ModelFiles
@@ -31,6 +32,18 @@ from tokenloom.trainer.settings import Custom, TrainSettings
 
 FORMAT = 3
 _GPT2_FORMAT = 2  # a run of GPT-2 has nothing newer, so earlier releases can resume it
+
+
+class Revised(TokenloomError):
+    """`remove` or `rebuild` has changed the rows that a run draws on."""
+
+    def __init__(self, dataset: Dataset, revision: Revision) -> None:
+        super().__init__(
+            f"this run cannot go on exactly, because {dataset.path} has other rows since "
+            f"{revision}.",
+            advice="Start it again with --overwrite, or go on from its weights with --init RUN "
+            "--out NEW." + " Those keep what they learned of the text." * bool(revision.removed),
+        )
 
 
 class MixturePart(NamedTuple):
@@ -56,6 +69,8 @@ class StoredPart:
         """Return this part's commits of `dataset`, which must still hold the same rows."""
         view = dataset.only(self.commits)
         if (view.ranges, view.fingerprint) != (self.commits, self.fingerprint):
+            if revised := dataset.revised_since(self.commits[-1][1]):
+                raise Revised(dataset, revised[-1])
             raise TokenloomError(f"{dataset.path} does not hold the rows that the run began with")
         return view
 
@@ -224,6 +239,8 @@ class Run:
                 changes.append(f"the weight of {part.dataset.path} was {was} and is now {now}")
             try:
                 self.view(number, part.dataset)
+            except Revised:
+                raise
             except TokenloomError:
                 changes.append(f"{part.dataset.path} does not hold the rows that {named.path} held")
         return changes

@@ -323,6 +323,13 @@ def write_batch(storage: Storage, messages: Sequence[Message]) -> Source:
     return RawBatch(name, storage.path(name), len(data), 0)
 
 
+def drop_from_batch(storage: Storage, name: str, numbers: Container[int]) -> None:
+    """Take messages out of a waiting batch, by their places from 1. It keeps its name."""
+    with contextlib.suppress(FileNotFoundError):  # it has just been committed
+        held = messages_of(RawBatch(name, storage.path(name), storage.size(name), 0))
+        storage.write(name, _encode([one for at, one in enumerate(held, 1) if at not in numbers]))
+
+
 def waiting_batches(storage: Storage) -> list[Source]:
     names = [name for name in storage.names(_INCOMING) if name.endswith(_SUFFIX)]
     return [RawBatch(n, storage.path(n), size, 0) for n, size in storage.sizes(names).items()]

@@ -8,6 +8,7 @@ from tokenloom.pipeline.dataset.tfrecord import (
     DamagedRecord,
     decode_row,
     encode_shard,
+    examples_of,
     split_records,
 )
 
@@ -24,7 +25,10 @@ def packed(texts, row_length, **keywords):
 @given(documents, st.integers(2, 40))
 def test_records_give_back_every_document_and_cut_only_long_ones(texts, row_length):
     result = packed(texts, row_length)
-    rows = [decode_row(example, "uint32") for example in split_records(encode_shard(result)[0])]
+    rows = [
+        decode_row(example, "uint32")
+        for example in split_records(encode_shard(examples_of(result))[0])
+    ]
     assert sum(sum(row.segment_lengths) for row in rows) == sum(len(text) + 1 for text in texts)
     for number, text in enumerate(texts):
         pieces = range(*result.document_starts[number : number + 2])
@@ -42,7 +46,7 @@ def test_the_encoder_agrees_with_protocol_buffers(texts, row_length):
     from tensorflow.core.example.example_pb2 import Example
 
     result = packed(texts, row_length)
-    for number, example in enumerate(split_records(encode_shard(result)[0])):
+    for number, example in enumerate(split_records(encode_shard(examples_of(result))[0])):
         features = Example.FromString(example).features.feature
         segments = slice(*result.row_starts[number : number + 2])
         assert features["tokens"].bytes_list.value == [result.tokens[number].tobytes()]
@@ -70,14 +74,14 @@ def test_variants_never_share_a_row():
 
 
 def test_blocks_start_at_records():
-    data, blocks = encode_shard(packed([[1] * 7] * 300, 8))
+    data, blocks = encode_shard(examples_of(packed([[1] * 7] * 300, 8)))
     counted = [len(list(split_records(data[at : at + size]))) for at, size, _ in blocks]
     assert counted == [rows for *_, rows in blocks] == [128, 128, 44]
 
 
 @given(documents, st.integers(0, 10**6), st.integers(1, 255))
 def test_any_changed_byte_is_noticed(texts, place, flip):
-    data = bytearray(encode_shard(packed(texts, 16))[0])
+    data = bytearray(encode_shard(examples_of(packed(texts, 16)))[0])
     data[place % len(data)] ^= flip
     with pytest.raises(DamagedRecord):
         list(split_records(bytes(data)))

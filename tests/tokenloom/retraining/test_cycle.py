@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -339,6 +340,80 @@ def test_no_gain_on_new_text_makes_up_for_a_loss(prepared, monkeypatch, candidat
     verdict = gate.judge("candidate", "current", {}, old, new, ["x"], RetrainSettings(), 257)
     assert len(verdict.reasons) == len(refusals)
     assert all(phrase in reason for phrase, reason in zip(refusals, verdict.reasons, strict=True))
+
+
+def test_forgetting_goes_back_past_every_model_that_learned_removed_text(
+    project, command, scripted
+):
+    project.recipe.write_text(RECIPE.replace("keep_models: 2", "keep_models: 9"))
+    dataset, secrets = project.out / "dataset", [f"secret {n}" for n in range(9)]
+    for texts in good(0), good(1) + secrets, good(2):
+        project.arrive(texts)
+        command("retrain", project.recipe)
+    assert "nothing was changed" in command("models", project.out, "--forget").err
+    command("remove", dataset, "--matching", "secret", "--yes")
+    project.arrive(good(3))
+    assert "model 3 has learned text that was removed" in command("retrain", project.recipe).err
+
+    state = json.loads(command("models", project.out, "--json").out)
+    assert state["learned_removed"] == {"2": [4], "3": [4], "4": [4]}
+    assert state["sources"]["2"] == [str(project.recipe.with_name("inbox") / "1.jsonl")]
+    shown = command("models", project.recipe).out
+    assert shown.count("has learned text that commit 4 removed") == 3
+    assert "commit 2 came from" in shown
+
+    command("models", project.out, "--forget")
+    assert project.current == 1
+    command("retrain", project.recipe)
+    parts, settings = scripted.trained[-1]
+    assert ([ranges for ranges, _ in parts], settings.init[-6:]) == ([[[2, 5]], [[1, 1]]], "000001")
+    assert "6" not in json.loads(command("models", project.out, "--json").out)["learned_removed"]
+
+    command("remove", dataset, "--matching", f"^{good(0)[0]}|^the the", "--yes")
+    assert "to the start" in command("models", project.out, "--forget").out
+    assert not {"current", "current.json"} & {path.name for path in project.out.iterdir()}
+    command("retrain", project.recipe)
+    assert (scripted.trained[-1][1].init, project.current) == (None, 8)
+
+
+@pytest.mark.parametrize("is_beside", [True, False], ids=["ledger beside", "ledger elsewhere"])
+def test_held_text_stays_out_after_a_rebuild(project, command, scripted, monkeypatch, is_beside):
+    monkeypatch.setattr(cycle, "sizes_of", lambda _: SimpleNamespace(context=32))
+    monkeypatch.setattr(cycle, "locate", lambda _: SimpleNamespace(config=None))
+    dataset = project.out / "dataset" if is_beside else project.out.with_name("data")
+    project.recipe.write_text(RECIPE.replace("retrain: {", f"retrain: {{dataset: {dataset}, "))
+    for loss, texts in (3, good(0)), (9, garbage()):
+        project.arrive(texts)
+        scripted.loss = loss
+        command("retrain", project.recipe, status=3 * (loss == 9))
+    for seed in 1, 2:
+        project.arrive(good(seed))
+        command("retrain", project.recipe, "--set=retrain.min_tokens=1000000")
+    command("rebuild", dataset, "--augment", "typo")
+    assert len(Dataset.open(dataset).shards("train")) == (3 if is_beside else 1)
+
+    project.arrive(good(3))
+    scripted.loss = 2
+    command("retrain", project.recipe, "--set=prepare.augment=typo")
+    trained = [ranges for ranges, _ in scripted.trained[-1][0]]
+    assert trained == ([[[3, 6]], [[1, 1]]] if is_beside else [[[5, 6]]])
+
+
+@pytest.mark.slow
+def test_cycles_go_on_with_longer_rows_and_begin_again_with_another_tokenizer(project, command):
+    quick = ["--set=train.steps=20", "--set=retrain.steps=20", "--set=train.debug=true"]
+    project.arrive(good(0))
+    command("retrain", project.recipe, *quick)
+    command("rebuild", project.out / "dataset", "--seq-len", 48)
+    project.arrive(good(1))
+    command("retrain", project.recipe, *quick, "--set=prepare.seq_len=48")
+    assert json.loads((project.out / "current/config.json").read_text())["n_positions"] == 48
+
+    command("rebuild", project.out / "dataset", "--tokenizer", "train:270")
+    quick.append("--set=prepare.inputs=null")
+    assert "--forget" in command("retrain", project.recipe, *quick, status=1).err
+    command("models", project.out, "--forget")
+    assert "Promoted model 4" in command("retrain", project.recipe, *quick).out
 
 
 def start(*words):

@@ -19,6 +19,8 @@ from tokenloom.cli.commands import (
     models,
     prepare,
     preview,
+    rebuild,
+    remove,
     report,
     retrain,
     run,
@@ -36,6 +38,8 @@ COMMANDS = {
     "stream": stream,
     "preview": preview,
     "inspect": inspect,
+    "remove": remove,
+    "rebuild": rebuild,
     "train": train,
     "report": report,
     "eval": eval,
@@ -48,6 +52,7 @@ COMMANDS = {
 _RESUMING = ("run", "tune", "prepare", "stream", "train", "retrain")
 _AFRESH = re.compile(r"^--overwrite$|train\.overwrite=(?!false)", re.IGNORECASE)
 _ALSO_CALLED = {
+    "delete": "remove",
     "evaluate": "eval",
     "finetune": "train",
     "sample": "generate",

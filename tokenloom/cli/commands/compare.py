@@ -31,7 +31,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--out", default=_PAGE, metavar="FILE", help=f"the page to write (default: {_PAGE})"
     )
-    parser.add_settings(ReadSettings, without="id_field", document="reading")
+    parser.add_settings(ReadSettings, without=["id_field"], document="reading")
 
 
 def execute(arguments: Namespace) -> None:

@@ -24,7 +24,7 @@ def add_arguments(parser: Parser) -> None:
         action="store_true",
         help="print loss, perplexity, bits_per_byte and tokens as JSON",
     )
-    parser.add_settings(ReadSettings, without="id_field", document="reading")
+    parser.add_settings(ReadSettings, without=["id_field"], document="reading")
 
 
 def execute(arguments: Namespace) -> None:

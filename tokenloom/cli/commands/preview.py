@@ -46,7 +46,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help=INPUT_HELP)
     parser.add_settings(
         PreviewSettings,
-        without="id_field",
+        without=["id_field"],
         document="reading",
         normalize="cleaning",
         augment="augmentation",

@@ -1,0 +1,1 @@
+"""Changing what a dataset already holds: `remove` and `rebuild`."""

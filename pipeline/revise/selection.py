@@ -1,0 +1,133 @@
+"""Finding what `remove` is asked for: among the documents, the waiting messages and the rejects."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import translate
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline.dataset import Dataset, Shard, index
+from tokenloom.pipeline.dataset.commits import rows_of
+from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.formats.source import Notes, Source
+from tokenloom.pipeline.revise.originals import originals_of, texts_of
+from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.pipeline.storage.base import scheme
+
+
+class Chosen(NamedTuple):
+    hash: bytes
+    source: str
+    line: int
+    id: str | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A document is selected if any of these fits it."""
+
+    ids: tuple[str, ...] = ()  # globs
+    sources: tuple[str, ...] = ()  # globs
+    commits: tuple[int, ...] = ()
+    patterns: tuple[str, ...] = ()
+
+    def check(self, dataset: Dataset) -> None:
+        for pattern in self.patterns:
+            try:
+                if re.compile(pattern).search(""):
+                    raise re.error("it matches every text")
+            except (re.error, OverflowError, RecursionError) as error:
+                raise TokenloomError(
+                    f"--matching {pattern!r} cannot be used: {error}.", option="matching"
+                ) from None
+        merged = [span for revision in dataset.revisions for span in revision.merged]
+        for number in self.commits:
+            if not 1 <= number <= dataset.version:
+                raise TokenloomError(
+                    f"{dataset.path} has no commit {number}: its newest is {dataset.version}."
+                )
+            for first, last in merged:
+                if first <= number < last and last not in self.commits:
+                    raise TokenloomError(
+                        f"a rebuild has merged commits {first}-{last}, and all their text now "
+                        f"counts as commit {last}'s.",
+                        advice="Select by --source or --id instead.",
+                    )
+
+    @cached_property
+    def _id(self) -> re.Pattern[str]:
+        return _any_of(
+            [translate(glob) for glob in self.ids] + [f"{re.escape(i)}\\Z" for i in self.ids]
+        )
+
+    @cached_property
+    def _source(self) -> re.Pattern[str]:
+        """A source is stored by its full path, and is also known by its end or by its folder."""
+        globs = [glob.rstrip("/") for glob in self.sources]
+        globs += [os.path.abspath(glob) for glob in globs if not scheme(glob)]
+        globs += [glob.replace("[", "[[]") for glob in globs]  # as it is written
+        shapes = ("{}", "{}/*", "*/{}", "*/{}/*")
+        return _any_of([translate(shape.format(glob)) for glob in globs for shape in shapes])
+
+    @cached_property
+    def _texts(self) -> list[re.Pattern[str]]:
+        return list(map(re.compile, self.patterns))
+
+    def _has(self, source: str, id: str | None, text: str) -> bool:
+        return bool(
+            self._source.match(source)
+            or (id is not None and self._id.match(id))
+            or any(pattern.search(text) for pattern in self._texts)
+        )
+
+    def in_shard(self, dataset: Dataset, number: int, shard: Shard) -> list[Chosen]:
+        """Choose among the originals in a shard of commit `number`."""
+        entries = originals_of(index.read(dataset.storage, shard.index))
+        chosen = np.full(len(entries), number in self.commits)
+        for name, pattern, is_asked in (
+            ("id", self._id, self.ids),
+            ("source", self._source, self.sources),
+        ):
+            if is_asked:
+                values = entries[name].to_pylist()
+                fitting = set(filter(pattern.match, set(values) - {None}))
+                chosen |= np.fromiter(map(fitting.__contains__, values), bool, len(values))
+        if self.patterns:
+            contents = Contents.read(dataset.storage, shard)
+            texts = texts_of(contents, entries, dataset.manifest, dataset.tokenizer)
+            chosen |= [any(pattern.search(text) for pattern in self._texts) for text, _ in texts]
+        return list(map(Chosen._make, rows_of(entries.filter(chosen).select(Chosen._fields))))
+
+    def in_batch(self, dataset: Dataset, batch: Source, hashes: set[bytes]) -> Iterator[Chosen]:
+        """Choose among a stream's waiting messages, and those that repeat one of these hashes."""
+        stored = dataset.manifest.settings
+        settings = ReadSettings(**{k: stored[k] for k in ReadSettings.names() if k in stored})
+        for documents in batch.batches(settings, Notes()):
+            for text, line, id in zip(documents.texts, documents.lines, documents.ids, strict=True):
+                hash = xxh3_128_digest(text.encode(errors="replace"))
+                if hash in hashes or self._has("", id, text):
+                    yield Chosen(hash, batch.name, line, id)
+            for line, _, detail in documents.drops:
+                if self.is_quoted_in(0, {"source": "", "detail": detail}):
+                    yield Chosen(xxh3_128_digest(detail.encode()), batch.name, line, None)
+
+    def is_quoted_in(self, number: int, reject: dict[str, Any]) -> bool:
+        """Whether a reject of commit `number` may quote what is selected, as of a bad message."""
+        cause, _, message = reject.get("detail", "").partition("\n")
+        # Where an id stands in a message that cannot be parsed is unknown, so any word may be it.
+        words = re.findall(r"""[^\s"',{}]+""", message) if self.ids else []
+        return bool(cause) and (
+            any(self._id.match(word) or self._id.match(word.strip(":")) for word in words)
+            or self._has(reject["source"] if message else "", None, f"{cause}\n{message}")
+            or (bool(message) and number in self.commits)
+        )
+
+
+def _any_of(patterns: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(patterns) or "(?!)")
