@@ -76,6 +76,7 @@ bench: .venv/.parity .venv/.bench $(PEERS)/.installed ## Measure speed beside th
 bench-limits: setup ## Measure what has no peer: scale, streams, memory (CORPUS=, TEXT=Tiny Shakespeare)
 	$(BIN)/python benchmarks/prepare_scale.py $(CORPUS)
 	$(BIN)/python benchmarks/dataset_growth.py $(CORPUS)
+	$(BIN)/python benchmarks/remove_speed.py $(CORPUS)
 	$(BIN)/python benchmarks/stream_speed.py $(CORPUS)
 	$(BIN)/python benchmarks/terabyte.py $(CORPUS)
 	$(BIN)/python benchmarks/train_learning.py $(TEXT)

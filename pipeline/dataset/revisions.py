@@ -49,9 +49,11 @@ class Revision:
         commits = list(map(Commit.from_json, fields["commits"]))
         for commit in commits:
             commit.check()
-        revision = cls(
-            **fields | {"commits": commits, "manifest": Manifest.from_json(fields["manifest"])}
-        )
+        parsed: dict[str, Any] = {
+            "commits": commits,
+            "manifest": Manifest.from_json(fields["manifest"]),
+        }
+        revision = cls(**fields | parsed)
         spans = [*revision.merged, *([commit.number] * 2 for commit in commits)]
         if not all(0 < first <= last < revision.number for first, last in spans):
             raise ValueError("it revises a commit that does not precede it")

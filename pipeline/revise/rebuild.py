@@ -55,7 +55,8 @@ class StoredShard(Source):
 
     def batches(self, settings: ReadSettings, notes: Notes) -> Iterator[DocumentBatch]:
         contents = Contents.read(self.storage, self.shard)
-        entries, by_source = originals_of(contents.entries), defaultdict(DocumentBatch)
+        entries = originals_of(contents.entries)
+        by_source = defaultdict[str, DocumentBatch](DocumentBatch)
         tokenizer = _tokenizer(self.storage, self.tokenizer, self.manifest.tokenizer_sha256)
         texts = texts_of(contents, entries, self.manifest, tokenizer)
         places = rows_of(entries.select(["source", "line", "id"]))
@@ -139,7 +140,7 @@ def _settings(
         )
     done = [name for name in CleanSettings.names() if name not in ReadSettings.names()]
     kept = [*done, "tokenizer", "val", "val_fraction", "format"]
-    values = {name: value for name, value in stored.items() if name not in kept}
+    values: dict[str, Any] = {name: value for name, value in stored.items() if name not in kept}
     if "augment" in changes and not (changes["augment"] and stored["copies"]):
         del values["copies"]
     values |= {"tokenizer": dataset.tokenizer, "val_fraction": 0} | changes
@@ -180,7 +181,7 @@ def _part(dataset: Dataset, shard: Shard) -> Part:
 
 
 def _freeze(job: Job, tasks: list[Task]) -> None:
-    """Run a first job only as far as it learns, and commit what it has learned, without any text."""
+    """Run a first job only as far as it learns, and commit what it has learned, with no text."""
     tally, *_ = run_until("Plan", job, tasks)
     [(manifest, scratch)] = tally.frozen
     job.storage.write(blocks := "index/1-blocks-0000000000000000.parquet", index.encode_blocks([]))

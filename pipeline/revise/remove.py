@@ -1,7 +1,7 @@
 """`tokenloom remove`: taking documents and their copies out of a dataset for good.
 
-It takes no lock that a stream needs. If another job commits first, the work so far is kept, and only
-that commit is searched before the next try.
+It takes no lock that a stream needs. If another job commits first, the work so far is kept, and
+only that commit is searched before the next try.
 """
 
 from collections import Counter
@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
 import orjson
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
@@ -77,7 +76,7 @@ class _Removal:
         self._edited: dict[tuple[Shard, frozenset[bytes], bool], _Edited] = {}
         self._holding: dict[Shard, tuple[int, frozenset[bytes]]] = {}
         self._hashes: dict[bytes, Chosen] = {}
-        self._resampler: tuple[Resampler, bytes, int] | None = None
+        self._resampler: tuple[Resampler, bytes] | None = None  # with its ngram.json
 
     def find(self, dataset: Dataset) -> Found:
         found, commits = Found(), list(dataset.commits)
@@ -169,8 +168,8 @@ class _Removal:
         if self._resampler is None:  # a later try keeps the model, which has no selected text
             if not (sample := ngram_sample(dataset, self._hashes)):
                 raise _nothing_left(dataset)
-            self._resampler = Resampler(dataset, sample), ngram_file(sample), len(sample)
-        resampler, data, _ = self._resampler
+            self._resampler = Resampler(dataset, sample), ngram_file(sample)
+        resampler, data = self._resampler
         draft.frozen[NGRAM] = draft.write("index", NGRAM, data)
         draft.manifest = replace(dataset.manifest, ngram_checksum=xxh3_128_hexdigest(data))
         if any(step.startswith("rewrite:") for step in resampler.lost):
@@ -188,11 +187,11 @@ class _Removal:
                 after = self._resampler[0](after)
             gone = originals_of(before.entries.filter(unwanted)).select(["source", "line"])
             stem = f"r{draft.number}-{len(self._edited):05}"
-            written = (
-                after.write(dataset.storage, shard.split, stem) if after.examples else (None, None)
-            )
+            new, blocks = None, None
+            if after.examples:
+                new, blocks = after.write(dataset.storage, shard.split, stem)
             lost = _copies(before.entries) - _copies(after.entries)
-            self._edited[key] = _Edited(*written, list(rows_of(gone)), lost)
+            self._edited[key] = _Edited(new, blocks, list(rows_of(gone)), lost)
         if blocks := self._edited[key].blocks:
             draft.blocks[blocks[0]] = blocks
         return self._edited[key]
@@ -248,8 +247,8 @@ def _recounted(counts: dict[str, int], made: int, kept: int) -> dict[str, int]:
     Which of the others were unchanged and which discarded is not on record.
     """
     left = Counter(counts)
-    unchanged = int(np.clip(made - kept, 0, left["unchanged"]))
-    left.subtract(kept=kept, unchanged=unchanged, discarded=made - kept - unchanged)
+    unchanged = max(min(made - kept, left["unchanged"]), 0)
+    left.subtract({"kept": kept, "unchanged": unchanged, "discarded": made - kept - unchanged})
     return dict(+left)
 
 

@@ -36,7 +36,7 @@ def ngram_sample(dataset: Dataset, removed: Collection[bytes]) -> list[bytes]:
             break
         wanted.add(hash)
         room -= min(size, longest)
-    sample = {}
+    sample: dict[bytes, bytes] = {}
     for shard, entries in zip(shards, kept, strict=True):
         if entries := entries.filter(index.is_among(entries["hash"], wanted)):
             contents = Contents.read(dataset.storage, shard)

@@ -25,6 +25,7 @@ from tokenloom.pipeline.dataset import commits, dedup_index
 from tokenloom.pipeline.dataset.rewrites import Answer
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.streaming.sources import messages
+from tokenloom.retraining import ledger
 
 RECIPE = """\
 format: 1
@@ -194,6 +195,24 @@ def _make_chat():
     return {"rows": rows_of(dataset, "train"), "loss": chat_loss_of(run), "logits": logits}
 
 
+def add_revised(numbers):
+    rows = [{"id": str(number), "text": document(f"revised {number}")} for number in numbers]
+    options = {"tokenizer": "bytes", "id_field": "id", "val_fraction": 0, "augment": "ngram"}
+    seq_len = 32 if Path("revised").exists() else 16
+    return tokenloom.prepare(rows, out=f"{HERE}/revised", seq_len=seq_len, **options)
+
+
+def _make_revised():
+    """A dataset that was rebuilt and then lost a document, and a ledger that forgot its models."""
+    add_revised(range(4))
+    command("rebuild", f"{HERE}/revised", "--seq-len=32")
+    command("remove", f"{HERE}/revised", "--id=1", "--yes")
+    state = ledger.RetrainState(released=[[1, 1]])
+    ledger.Ledger("forgotten").append(ledger.FORGOT, [[1, 1]], state, format=ledger.FORMAT)
+    open_storage("forgotten/retrain").clear_work()
+    return rows_of("revised", "train")
+
+
 def add_signed(numbers):
     """Add documents that end in one line, to a dataset that counts its lines."""
     texts = [f"{document(f'signed {number}', 3)}\nSent from my loom" for number in numbers]
@@ -246,6 +265,7 @@ def make(folder):
             "rows": {split: rows_of("out/dataset", split) for split in ("train", "val")},
             "sampled": _make_sampled(),
             "chat": _make_chat(),
+            "revised": _make_revised(),
             "stopped_at": STOPPED_AT,
             "training_losses": losses,
             "losses": {name: loss_of(f"out/{name}") for name in ("run", "model", "current")},

@@ -150,6 +150,24 @@ def test_conversations_their_kept_rewrites_and_a_llama_go_on(recorded):
     assert made.rows_of(dataset, "train") == chat["rows"]
 
 
+def test_a_revised_dataset_grows_and_keeps_removed_text_out(recorded):
+    if "revised" not in recorded:
+        pytest.skip("this release had no remove or rebuild")
+    assert made.rows_of("revised", "train") == recorded["revised"]
+    assert made.add_revised([4, 1, 0]).dropped == {"duplicate": 1, "removed": 2}
+    command("inspect", "revised", "--verify")
+    assert "to the start" in command("models", "forgotten")
+
+
+def test_an_earlier_release_s_project_can_be_revised(recorded):
+    command("remove", "out/dataset", "--id", "1-*0", "--yes")
+    command("rebuild", "out/dataset", "--augment", "case")
+    command("inspect", "out/dataset", "--verify")
+    assert summary()["documents_kept"] == recorded["summary"]["documents_kept"] - 3
+    assert models()["learned_removed"] == {"1": [5], "2": [5]}
+    command("retrain", "recipe.yaml", made.ONLY_PREPARE, "--set=prepare.augment=case")
+
+
 def test_the_lines_that_a_release_counted_still_count(recorded):
     if not Path("signed").exists():
         pytest.skip("this release had no --drop-repeated-lines")

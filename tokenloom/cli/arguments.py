@@ -37,6 +37,8 @@ class UsageError(TokenloomError):
 class Parser(argparse.ArgumentParser):
     """A command's parser. It takes no abbreviations, which a later flag could make ambiguous."""
 
+    shows_defaults = True
+
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog, description=description, allow_abbrev=False)
 
@@ -47,10 +49,8 @@ class Parser(argparse.ArgumentParser):
     def add_settings(
         self,
         settings: type[Settings],
-        *,
         without: Sequence[str] = (),
-        defaults: bool = True,
-        **titles: Any,
+        **titles: str,
     ) -> None:
         """Add a flag for each setting. Values stay text here, and `Settings` converts them.
 
@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
             if option.kind is not bool:
                 action = "append" if option.repeatable else "store"
                 details = {"action": action, "metavar": _metavar(option)}
-            shown = option if defaults else dataclasses.replace(option, default=None)
+            shown = option if self.shows_defaults else dataclasses.replace(option, default=None)
             text = _help(shown).replace("%", "%%")
             group.add_argument(option.flag, default=argparse.SUPPRESS, help=text, **details)
 

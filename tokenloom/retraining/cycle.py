@@ -22,9 +22,7 @@ from tokenloom.recipe.load import Recipe
 from tokenloom.retraining import gate, lineage
 from tokenloom.retraining.ledger import PROMOTED, REFUSED, LedgerEntry, numbers
 from tokenloom.retraining.registry import ModelRegistry
-from tokenloom.trainer.model.config import sizes_of
 from tokenloom.trainer.runs.export import export, export_with_context
-from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.plan import batch_size
 from tokenloom.trainer.runs.run import MixturePart
 from tokenloom.trainer.settings import TrainSettings
@@ -125,10 +123,10 @@ class _Cycle:
             warn(f"model {current} has learned text that was removed. To drop it: {command}")
 
     def _current_for(self, dataset: Dataset) -> tuple[str | None, dict[str, str]]:
-        """Return the current model and the best ones, as far as they can read the dataset's rows."""
+        """Return the current model and the best ones, as far as they can read these rows."""
         state, registry, seq_len = self._state, self._registry, dataset.manifest.seq_len
         current = None if state.current is None else registry.path(state.current)
-        if current and dataset.revisions and sizes_of(locate(current).config).context < seq_len:
+        if current and dataset.revisions and lineage.context_of(current) < seq_len:
             export_with_context(current, longer := self._storage.path(_LENGTHENED), seq_len)
             return longer, {}
         return current, {

@@ -6,6 +6,7 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.commits import ranges
 from tokenloom.retraining.ledger import PROMOTED, Ledger, LedgerEntry, Ranges, numbers
+from tokenloom.trainer.model.config import sizes_of
 from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.plan import text_tokens
 
@@ -50,6 +51,10 @@ def shares_tokens(model: str, dataset: Dataset) -> bool:
     return is_unchanged or (
         text_tokens(locate(model).require_tokenizer()) == text_tokens(dataset.tokenizer)
     )
+
+
+def context_of(model: str) -> int:
+    return sizes_of(locate(model).config).context
 
 
 def with_merged(held: Ranges, dataset: Dataset) -> Ranges:

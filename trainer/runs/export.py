@@ -53,7 +53,7 @@ def export_with_context(model_name: str, out: str, context: int) -> None:
     """Export a model for longer rows than it has learned. GPT-2's last position serves the rest."""
     model = locate(model_name)
     field = "n_positions" if family_of(model.config) == "gpt2" else "max_position_embeddings"
-    config = dataclasses.replace(model.config, **{field: context})  # type: ignore[arg-type]
+    config = dataclasses.replace(model.config, **{field: context})
     tensors = {name: tensor for _, name, tensor in model.tensors()}
     for name in (name for name in tensors if name.endswith("wpe.weight")):
         tensors[name] = np.pad(tensors[name], [(0, context - len(tensors[name])), (0, 0)], "edge")

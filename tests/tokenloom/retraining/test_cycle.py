@@ -7,14 +7,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.recipe.keys import RetrainSettings
-from tokenloom.retraining import cycle, gate
+from tokenloom.retraining import cycle, gate, lineage
 from tokenloom.retraining.registry import MARKER, ModelRegistry
 from tokenloom.trainer.inference.score import Score
 from tokenloom.trainer.train import TrainResult
@@ -97,6 +96,7 @@ def scripted(monkeypatch):
     monkeypatch.setattr(cycle, "train", train)
     monkeypatch.setattr(cycle, "export", export)
     monkeypatch.setattr(gate, "score_sample", score)
+    monkeypatch.setattr(lineage, "context_of", lambda model: 32)
     return script
 
 
@@ -377,9 +377,7 @@ def test_forgetting_goes_back_past_every_model_that_learned_removed_text(
 
 
 @pytest.mark.parametrize("is_beside", [True, False], ids=["ledger beside", "ledger elsewhere"])
-def test_held_text_stays_out_after_a_rebuild(project, command, scripted, monkeypatch, is_beside):
-    monkeypatch.setattr(cycle, "sizes_of", lambda _: SimpleNamespace(context=32))
-    monkeypatch.setattr(cycle, "locate", lambda _: SimpleNamespace(config=None))
+def test_held_text_stays_out_after_a_rebuild(project, command, scripted, is_beside):
     dataset = project.out / "dataset" if is_beside else project.out.with_name("data")
     project.recipe.write_text(RECIPE.replace("retrain: {", f"retrain: {{dataset: {dataset}, "))
     for loss, texts in (3, good(0)), (9, garbage()):

@@ -1,6 +1,6 @@
 """List what `retrain` has decided, roll back to an earlier model, or release held text.
 
-It also shows where each commit's text came from, and which models have learned text that was removed.
+It also shows where each commit's text came from, and which models have learned removed text.
 """
 
 import dataclasses

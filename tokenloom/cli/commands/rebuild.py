@@ -28,7 +28,8 @@ def add_arguments(parser: Parser) -> None:
         metavar="NAME",
         help="give a setting its default again, as in --unset augment (repeatable)",
     )
-    parser.add_settings(PrepareSettings, without=_FIXED, defaults=False, **PREPARE_TITLES)
+    parser.shows_defaults = False  # they are the dataset's own
+    parser.add_settings(PrepareSettings, without=_FIXED, **PREPARE_TITLES)
 
 
 def execute(arguments: Namespace) -> None:
