@@ -47,7 +47,7 @@ class Policy:
     do with the text that it has. A stream overrides it.
     """
 
-    # Whether to go on when too many records are malformed, or a --filter raises on a document.
+    # Whether to go on when too many records are malformed, or a user's function raises on one.
     tolerates_bad_records = False
     # Whether the job is one of many small ones. Its documents then say little about the whole
     # corpus, and a warning that is no news would be repeated at every commit.
@@ -56,6 +56,10 @@ class Policy:
     def on_bad_file(self, part: Part, settings: PrepareSettings, error: Exception) -> Fault:
         """Raise to end the job, or return a fault to read the other files and end in `Faulty`."""
         raise error
+
+    def is_transient(self, source: str) -> bool:
+        """Whether a source is deleted once committed, so that a reject has to quote its text."""
+        return False
 
     def on_no_documents(self, reasons: str, examples: str) -> None:
         """Called before a first commit is refused because every record was dropped."""

@@ -37,7 +37,13 @@ from tokenloom.pipeline.batch import BATCH_BYTES, DocumentBatch
 from tokenloom.pipeline.storage.base import Storage
 from tokenloom.pipeline.text.tokenizer import Ids, Tokenizer
 from tokenloom.pipeline.text.vocabulary import learn_bpe
-from tokenloom.pipeline.usercode.load import UserCode, blame, find_code, names_code
+from tokenloom.pipeline.usercode.load import (
+    NOT_THE_DOCUMENT,
+    UserCode,
+    blame,
+    find_code,
+    names_code,
+)
 
 # A new text augmenter is added here.
 TEXT_AUGMENTERS: tuple[type[TextAugmenter], ...] = (
@@ -67,13 +73,24 @@ class UserAugmenter:
     code: UserCode
     p: float = 1.0
 
-    def apply(self, batch: DocumentBatch, rngs: Sequence[np.random.Generator]) -> list[str]:
+    def apply(
+        self,
+        batch: DocumentBatch,
+        rngs: Sequence[np.random.Generator],
+        failures: dict[int, str] | None = None,
+    ) -> list[str]:
+        """With `failures`, a document on which the function raises is noted there, and is blank."""
         function, copies = self.code.load(), list[str]()
-        try:
-            for text, rng in zip(batch.texts, rngs, strict=True):
+        orders = [] if failures is None else batch.column("order")
+        for at, (text, rng) in enumerate(zip(batch.texts, rngs, strict=True)):
+            try:
                 copies.append(_checked(function(text, rng)))
-        except (Exception, SystemExit) as error:
-            raise blame(self.code.name, f"on {_places(batch)[len(copies)]}", error) from error
+            except (Exception, SystemExit) as error:
+                if failures is None or isinstance(error, NOT_THE_DOCUMENT):
+                    raise blame(self.code.name, f"on {_places(batch)[at]}", error) from error
+                cause = f"{self.code.name} raised {type(error).__name__}: {error}"
+                failures.setdefault(orders[at], cause.encode(errors="backslashreplace").decode())
+                copies.append("")
         return copies
 
     def __str__(self) -> str:
@@ -192,6 +209,9 @@ class Augmentation:
     copies: int
     seed: int
     storage: Storage | None = None  # where `rewrite` keeps its answers, if anywhere
+    # If this is given, a user's augmenter that raises on a document ends nothing. The cause is put
+    # here under the document's `order`, and the caller leaves the document and its copies out.
+    failures: dict[int, str] | None = None
 
     @classmethod
     def from_specs(cls, specs: Sequence[Any], copies: int, seed: int) -> Self:
@@ -297,25 +317,33 @@ class Augmentation:
 
         The texts are UTF-8 bytes. The columns `source` and `line` name a document in an error.
         """
-        result = Copies()
-        result.counts["discarded"] = len(ids) * self.copies
+        result, outcomes = Copies(), list[tuple[int, str]]()
         for made in self.text_copies(documents, result.counts):
-            result.counts["discarded"] -= len(made)
             encoded = tokenizer.encode_batch([copy.text for copy in made])
             for (owner, variant, copy, is_sampled, rng), plain in zip(made, encoded, strict=True):
                 pieces = [Piece(plain, len(copy))]
                 if self.token_steps:
                     pieces = self._as_tokens(copy.decode(), plain, tokenizer, row_length, rng)
                 if len(pieces) == 1 and np.array_equal(pieces[0].ids, ids[owner]):
-                    result.counts["unchanged"] += 1
+                    outcomes.append((owner, "unchanged"))
                     continue
-                result.counts["kept"] += 1
+                outcomes.append((owner, "kept"))
                 result.owners += [owner] * len(pieces)
                 result.variants += [variant] * len(pieces)
                 result.sampled += [is_sampled] * len(pieces)
                 result.ids += [piece.ids for piece in pieces]
                 result.text_bytes += [piece.text_bytes for piece in pieces]
+        failed = self.failed_among(documents)
+        counted = Counter(outcome for owner, outcome in outcomes if owner not in failed)
+        result.counts["discarded"] = (len(ids) - len(failed)) * self.copies - counted.total()
+        result.counts.update(counted)
         return result
+
+    def failed_among(self, documents: DocumentBatch) -> set[int]:
+        """Return the places in this batch of the documents that are in `failures`."""
+        if not self.failures:
+            return set()
+        return {at for at, order in enumerate(documents.column("order")) if order in self.failures}
 
     def judge(self, counts: Counter[str]) -> None:
         """Warn if most copies were the same as their originals, or many answers of no use."""
@@ -390,6 +418,8 @@ class Augmentation:
                 drafts = _drafts(batch.take(chosen), given.texts, [variants[at] for at in chosen])
                 tally = Counter[str]() if counts is None else counts
                 copies = step.rewritten(drafts, self.seed, self.storage, tally)
+            elif isinstance(step, UserAugmenter):
+                copies = step.apply(given, [rngs[at] for at in chosen], self.failures)
             else:
                 copies = step.apply(given, [rngs[at] for at in chosen])
             for at, copy in zip(chosen, copies, strict=True):

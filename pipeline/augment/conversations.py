@@ -35,8 +35,10 @@ def conversation_copies(
         for batch in augmentation.text_copies(questions, counts)
         for copy in batch
     }
-    variants = range(1, augmentation.copies + 1)
+    variants, failed = range(1, augmentation.copies + 1), augmentation.failed_among(documents)
     for (owner, turns), variant in product(enumerate(conversations), variants):
+        if owner in failed:
+            continue
         copy = [
             Turn(USER, changed.get((owner, at, variant), "")) if turn.role == USER else turn
             for at, turn in enumerate(turns)

@@ -11,7 +11,7 @@ from tokenloom.pipeline.batch import MALFORMED, DocumentBatch
 from tokenloom.pipeline.formats.source import Part
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.text.shingles import mixed, runs_of
-from tokenloom.pipeline.usercode.load import UserCode, blame
+from tokenloom.pipeline.usercode.load import NOT_THE_DOCUMENT, UserCode, blame
 
 # A filter flags each document that is to be dropped, with True or with a detail for rejects/.
 # It may also record what it found out in one of the batch's columns.
@@ -19,8 +19,6 @@ Filter = Callable[[DocumentBatch], Sequence[bool | str]]
 
 _REPEATED_WORDS = 5
 _STUTTER = re.compile(r"(\S\S?)\1{9,}+")
-# These errors come from the machine or the installation, so no document is rejected for them.
-_NOT_THE_DOCUMENT = (OSError, MemoryError, ImportError)
 
 
 def built_in_filters(settings: PrepareSettings) -> dict[str, Filter]:
@@ -66,7 +64,7 @@ def apply_user_filter(
                 line += formats.lines_before(part, settings)
                 name = batch.source_name(part.source.name)
                 raise blame(code.name, f"on {name}, line {line}", error) from error
-            if isinstance(error, _NOT_THE_DOCUMENT):
+            if isinstance(error, NOT_THE_DOCUMENT):
                 raise blame(code.name, f"on {part.source.name}", error) from error
             cause = f"{code.name} raised {type(error).__name__}: {error}"
             # A message is deleted once it is read, so rejects/ will hold its only copy.

@@ -48,7 +48,7 @@ class Tally:
         return total
 
 
-DUPLICATE = "duplicate"
+DUPLICATE, AUGMENTER_FAILED = "duplicate", "augmenter_failed"
 
 REJECTS = pa.schema(
     [

@@ -13,7 +13,7 @@ from tokenloom.pipeline.dataset.housekeeping import retire_commits
 from tokenloom.pipeline.dataset.schema import MANIFEST, commit_name
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.stages import conversations, tokenizer_check
-from tokenloom.pipeline.stages.accounting import Tally
+from tokenloom.pipeline.stages.accounting import AUGMENTER_FAILED, Tally
 from tokenloom.pipeline.stages.plan import SMALLEST_CORPUS
 from tokenloom.pipeline.stages.survey import CENSUS
 
@@ -58,6 +58,10 @@ def commit(job: Job, tallies: Iterable[Tally]) -> list[int]:
 def _judge(job: Job, tally: Tally) -> None:
     """Refuse a first commit with nothing to train on, and warn of what the user should check."""
     splits = {shard.split for shard in tally.shards}
+    if tally.frozen and "train" not in splits and tally.dropped[AUGMENTER_FAILED]:
+        job.policy.on_no_documents(
+            "your augmenter raises on each", "tokenloom preview shows its error."
+        )
     if tally.frozen and "train" not in splits:
         raise TokenloomError(
             "no document is left for training: each is in the validation split or repeats one "

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from tokenloom.pipeline.dataset.packing import Packed, pack_conversations, pack_
 from tokenloom.pipeline.dataset.tfrecord import encode_shard
 from tokenloom.pipeline.job import Job, shared_augmentation, shared_tokenizer
 from tokenloom.pipeline.stages import conversations, tokenizer_check
-from tokenloom.pipeline.stages.accounting import TALLIES, Tally, write_rejects
+from tokenloom.pipeline.stages.accounting import AUGMENTER_FAILED, TALLIES, Tally, write_rejects
 from tokenloom.pipeline.stages.dedup import deduplicate
 from tokenloom.pipeline.stages.plan import Placed, Plan
 from tokenloom.pipeline.stages.receipts import once
@@ -55,6 +56,26 @@ def _write_bucket(job: Job, bucket: int, members: list[Placed]) -> Tally:
 
 
 def _tokenized(
+    job: Job, plan: Plan, split: str, documents: DocumentBatch, tally: Tally
+) -> DocumentBatch:
+    """Tokenize and augment. If the policy allows, reject a document that an augmenter fails on."""
+    failures: dict[int, str] | None = {} if job.policy.tolerates_bad_records else None
+    job = replace(job, augmentation=replace(job.augmentation, failures=failures))
+    made = _with_copies(job, plan, split, documents, tally)
+    if not failures:
+        return made
+    failed = documents.take(sorted(job.augmentation.failed_among(documents)))
+    rejects, columns = [], map(failed.column, ("source", "line", "order"))
+    for text, source, line, order in zip(failed.texts, *columns, strict=True):
+        quote = f"\n{text.decode()}" if job.policy.is_transient(source) else ""
+        rejects.append((source, line, AUGMENTER_FAILED, failures[order] + quote, "", 0))
+    tally.rejects += write_rejects(job, rejects)
+    tally.kept -= len(rejects)
+    tally.dropped[AUGMENTER_FAILED] += len(rejects)
+    return made.take([at for at, order in enumerate(made.column("order")) if order not in failures])
+
+
+def _with_copies(
     job: Job, plan: Plan, split: str, documents: DocumentBatch, tally: Tally
 ) -> DocumentBatch:
     """Return the documents as token ids, each followed by its copies, which have its columns."""
@@ -113,8 +134,11 @@ def _pack(job: Job, plan: Plan, bucket: int, tokenized: DocumentBatch) -> tuple[
 def _write_shard(
     job: Job, plan: Plan, bucket: int, split: str, documents: DocumentBatch, tally: Tally
 ) -> None:
-    # The token ids get no name here, so that they are freed before the shard is encoded.
-    packed, entries = _pack(job, plan, bucket, _tokenized(job, plan, split, documents, tally))
+    tokenized = _tokenized(job, plan, split, documents, tally)
+    if not tokenized.texts:
+        return
+    packed, entries = _pack(job, plan, bucket, tokenized)
+    del tokenized  # The token ids are freed before the shard is encoded.
     data, blocks = encode_shard(packed)
     checksum, listing = xxh3_128_hexdigest(data), index.encode_sorted(entries)
     stem = f"{job.number}-{bucket:05}"

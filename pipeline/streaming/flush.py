@@ -26,6 +26,8 @@ from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 # request to stop is soon heeded.
 LARGEST_FLUSH = 256_000_000
 
+MESSAGES = "messages:"  # this begins the name of a batch of messages in the dataset
+
 # The kinds of `Fault`. The first three are the file's own, and the last two may pass.
 UNREADABLE, CUT_SHORT, NO_SUCH_FIELD = "unreadable", "cut short", "no such field"
 CHANGED, UNAVAILABLE = "changed", "unavailable"
@@ -65,6 +67,9 @@ class StreamPolicy(Policy):
         if isinstance(error, StoreOutage):  # every further object would fail too, after minutes
             raise error
         return diagnose(part, settings, error)
+
+    def is_transient(self, source: str) -> bool:
+        return source.startswith(MESSAGES)
 
     def on_no_documents(self, reasons: str, examples: str) -> None:
         raise NotYet(

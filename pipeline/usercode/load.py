@@ -26,6 +26,8 @@ from tokenloom.pipeline.usercode.fingerprint import LIBRARIES, fingerprint, name
 _REFERENCE = re.compile(r"(?P<place>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
 _OURS = str(Path(__file__).parents[1])
 COPIES = "tokenloom-code-"  # This begins the name of a worker's folder of the user's files.
+# These errors come from the machine or the installation, so no document is rejected for them.
+NOT_THE_DOCUMENT = (OSError, MemoryError, ImportError)
 
 
 def names_code(text: str) -> bool:
