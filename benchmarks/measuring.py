@@ -32,7 +32,7 @@ def measure(command: Sequence[str | os.PathLike[str]]) -> Cost:
 
     def watch(process: psutil.Process) -> None:
         while not ended.wait(_SAMPLE_SECONDS):
-            samples.append(_resident_bytes(process))
+            samples.append(resident_bytes(process))
 
     with tempfile.TemporaryFile() as log:
         began = time.perf_counter()
@@ -79,7 +79,7 @@ def _about_the_processor(key: str) -> str:
     return ""
 
 
-def _resident_bytes(root: psutil.Process) -> int:
+def resident_bytes(root: psutil.Process) -> int:
     """Shared pages count once per process, so this errs high."""
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):

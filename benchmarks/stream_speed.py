@@ -26,7 +26,7 @@ FLUSH_EVERY = 1
 
 
 @contextlib.contextmanager
-def service(source: Path, out: Path, *options: str) -> Iterator[psutil.Process]:
+def service(source: Path | str, out: Path, *options: str) -> Iterator[psutil.Process]:
     command = [*TOKENLOOM, "stream", str(source), "--out", str(out), *options]
     with out.with_suffix(".log").open("w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)

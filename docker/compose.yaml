@@ -102,7 +102,9 @@ services:
     profiles: [stream]
     command: >-
       stream /inbox --out /data/retrained/dataset --host 0.0.0.0 --port 8080
+      ${TOKENLOOM_TOKEN:+--listen}
       ${TOKENLOOM_STREAM:---tokenizer train:4096 --seq-len 128}
+    environment: {<<: *environment, TOKENLOOM_TOKEN: "${TOKENLOOM_TOKEN:-}"}
     volumes:
       - data:/data
       - type: bind

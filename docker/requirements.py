@@ -10,7 +10,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-_EXTRAS = ("aws", "dask", "dataflow", "documents", "gcp")
+_EXTRAS = ("aws", "dask", "dataflow", "documents", "gcp", "kafka")
 
 
 def main(pyproject: str, wheel_module: str) -> None:

@@ -1,22 +1,26 @@
-"""The HTTP server of `stream --port`, with /healthz and /metrics."""
+"""The HTTP server of `stream --port`, with /healthz and /metrics. It has a thread of its own."""
 
+import asyncio
 import contextlib
+import logging
 import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from socketserver import TCPServer, ThreadingMixIn
-from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
-from wsgiref.types import StartResponse, WSGIEnvironment
+from typing import Self
 
-from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenloom.base.errors import TokenloomError
+
+_IDLE_SECONDS = 75.0  # for a connection to send a request's headers; proxies keep theirs for 60 s
+_STOP_SECONDS = 0.5  # for the requests that are under way at a stop
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,13 @@ class Totals:
 
 @dataclass(eq=False)
 class Status(Collector):
-    """The service assigns its fields, and the server's threads read them."""
+    """The service assigns its fields, and the server's thread reads them."""
 
     totals: Totals = field(default_factory=Totals)
     backlog: int = 0
     trouble: str = "starting"  # why the service is unhealthy, or ""
     waiting: str = ""  # what the first commit waits for
+    paused: str = ""  # why no text is taken in
 
     def collect(self) -> Iterator[Metric]:
         totals = self.totals
@@ -49,7 +54,8 @@ class Status(Collector):
             yield CounterMetricFamily(f"tokenloom_{name}", help, count)
         drops = CounterMetricFamily("tokenloom_documents_dropped", "Rejects", labels=["reason"])
         # A series must exist before its first increase, or an alert on its rate misses that one.
-        usual = dict.fromkeys(("duplicate", "empty", "malformed", "unreadable"), 0)
+        reasons = "augmenter_failed", "duplicate", "empty", "malformed", "unreadable"
+        usual = dict.fromkeys(reasons, 0)
         for reason, count in sorted((usual | totals.dropped).items()):
             drops.add_metric([reason], count)
         yield drops
@@ -61,72 +67,74 @@ class Status(Collector):
         yield age
 
 
-class Monitor(ThreadingMixIn, WSGIServer):
+class Monitor:
     """Takes its port at once, so that a busy one is refused early, and answers after `start`."""
 
-    daemon_threads = True
-
     def __init__(self, host: str, port: int, status: Status) -> None:
-        self.status, registry = status, CollectorRegistry()
-        registry.register(status)
-        ProcessCollector(registry=registry)
-        self._metrics = make_wsgi_app(registry)
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            super().__init__((host, port), _QuietHandler)
+            self._socket = socket.create_server((host, port), family=family)
         except OSError as error:
             raise TokenloomError(
                 f"cannot serve on port {port} of {host}: {error.strerror}.",
                 advice="Choose another --port or --host, or stop what is using it.",
                 option="port",
             ) from None
-        self.set_app(self._respond)
+        self.status, self.server_address = status, self._socket.getsockname()[:2]
         shown = f"[{host}]" if ":" in host else host
-        self.url = f"http://{shown}:{self.server_port}"
+        self.url = f"http://{shown}:{self.server_address[1]}"
 
-    def server_bind(self) -> None:
-        """Bind as `WSGIServer` does, but without asking DNS for the host's name."""
-        TCPServer.server_bind(self)
-        self.server_name, self.server_port = self.socket.getsockname()[:2]
-        self.setup_environ()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
 
     @contextlib.contextmanager
-    def start(self) -> Iterator[None]:
-        threading.Thread(target=self.serve_forever, args=(0.2,), daemon=True).start()
+    def start(self, *routes: web.RouteDef) -> Iterator[None]:
+        """Answer the server's own routes and these, until the `with` ends."""
+        registry, app = CollectorRegistry(), web.Application()
+        registry.register(self.status)
+        ProcessCollector(registry=registry)
+        metrics = make_aiohttp_handler(registry)
+        app.add_routes([web.get("/healthz", self._health), web.get("/metrics", metrics), *routes])
+        app.add_routes([web.route("*", "/{rest:(?!(healthz|metrics)$).*}", _not_found)])
+        loop, stopped = asyncio.new_event_loop(), asyncio.Event()
+        serving = self._serve(app, stopped)
+        thread = threading.Thread(target=loop.run_until_complete, args=[serving], daemon=True)
+        thread.start()
         try:
             yield
         finally:
-            self.shutdown()
+            loop.call_soon_threadsafe(stopped.set)
+            thread.join()
+            loop.close()
 
-    def handle_error(self, *_: Any) -> None:
-        """Print no traceback for a client that hangs up."""
+    async def _serve(self, app: web.Application, stopped: asyncio.Event) -> None:
+        # aiohttp would log a request that it cannot parse, with a traceback and perhaps its token.
+        silent = logging.Logger(__name__, logging.CRITICAL)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            logger=silent,
+            keepalive_timeout=_IDLE_SECONDS,
+            shutdown_timeout=_STOP_SECONDS,
+        )
+        await runner.setup()
+        await web.SockSite(runner, self._socket, backlog=socket.SOMAXCONN).start()
+        await stopped.wait()
+        await runner.cleanup()
 
-    def _respond(self, request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        routes = {"/metrics": self._metrics, "/healthz": self._health}
-        route = routes.get(request["PATH_INFO"], _not_found)
-        if request["REQUEST_METHOD"] == "HEAD":  # neither wsgiref nor the metrics' app handles it
-            route(request | {"REQUEST_METHOD": "GET"}, start_response)
-            return []
-        return route(request, start_response)
-
-    def _health(self, _: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    async def _health(self, _: web.Request) -> web.Response:
         trouble, waiting = self.status.trouble, self.status.waiting
         if trouble:
-            return _text(start_response, "503 Service Unavailable", trouble)
-        return _text(start_response, "200 OK", f"ok, waiting: {waiting}" if waiting else "ok")
+            return _text(503, trouble)
+        return _text(200, f"ok, waiting: {waiting}" if waiting else "ok")
 
 
-def _not_found(_: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-    return _text(start_response, "404 Not Found", "There are /healthz and /metrics.")
+async def _not_found(_: web.Request) -> web.Response:
+    return _text(404, "There are /healthz and /metrics, and with --listen, POST /documents.")
 
 
-def _text(start_response: StartResponse, code: str, line: str) -> Iterable[bytes]:
-    start_response(code, [("Content-Type", "text/plain; charset=utf-8")])
-    return [f"{line}\n".encode(errors="backslashreplace")]
-
-
-class _QuietHandler(WSGIRequestHandler):
-    timeout = 10
-
-    def log_message(self, *_: Any) -> None:
-        pass
+def _text(status: int, line: str) -> web.Response:
+    return web.Response(status=status, text=f"{line}\n".encode(errors="backslashreplace").decode())

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tokenloom.base.errors import Busy, TokenloomError
+from tokenloom.base.errors import Busy, TokenloomError, listed
 from tokenloom.base.progress import duration, say
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.dataset import Dataset, housekeeping
@@ -25,18 +25,22 @@ from tokenloom.pipeline.storage.base import scheme
 from tokenloom.pipeline.streaming.flush import Flushed, NotYet, StreamPolicy, describe
 from tokenloom.pipeline.streaming.monitor import Monitor, Status, Totals
 from tokenloom.pipeline.streaming.settings import StreamSettings
-from tokenloom.pipeline.streaming.sources import pubsub
+from tokenloom.pipeline.streaming.sources import kafka, pubsub
 from tokenloom.pipeline.streaming.sources.files import WatchedFiles
-from tokenloom.pipeline.streaming.sources.messages import Broker, ReceivedMessages
+from tokenloom.pipeline.streaming.sources.messages import Broker, Incoming, ReceivedMessages
+from tokenloom.pipeline.streaming.sources.posts import Posts, token_for
 from tokenloom.pipeline.usercode.load import names_code
 
 _TICK_SECONDS = 0.2
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 5.0
 _REPEAT_SECONDS = 30.0
+_RECOUNT_SECONDS = 5.0
 
 
 class StreamSource(Protocol):
     """What the service needs of a source. `WatchedFiles` and `ReceivedMessages` are the two."""
+
+    incoming: Incoming  # the messages that it flushes, whoever has put them there
 
     @property
     def backlog(self) -> int:
@@ -61,9 +65,16 @@ class StreamSource(Protocol):
     def close(self) -> None: ...
 
 
-def stream(name: str, out: str, settings: StreamSettings, stopping: Callable[[], bool]) -> Totals:
-    """Commit the text of the source that `name` names, until `stopping` says so."""
+def stream(
+    name: str | None,
+    out: str,
+    settings: StreamSettings,
+    stopping: Callable[[], bool],
+    listen: bool = False,
+) -> Totals:
+    """Commit the text of source `name`, and with `listen` of POSTs, until `stopping` says so."""
     _check(name, out, settings)
+    token = token_for(settings.host) if listen else ""
     settings = as_dataset_reads(out, settings)
     status = Status()
     with contextlib.ExitStack() as stack:
@@ -77,35 +88,43 @@ def stream(name: str, out: str, settings: StreamSettings, stopping: Callable[[],
         stack.callback(_sweep, writer)
         head = writer.head
         source: StreamSource
-        if broker := broker_for(name):
+        broker = broker_for(name, writer) if name else None
+        if broker or not name:
             source = ReceivedMessages(broker, writer, settings)
         else:
             source = WatchedFiles(name, out, settings, head.positions if head else {})
         stack.callback(source.close)
         status.totals, status.backlog = _totals(head), source.backlog
+        posts = Posts(source.incoming, settings, status, token) if listen else None
         if monitor:
-            stack.enter_context(monitor.start())
+            stack.enter_context(monitor.start(*posts.routes if posts else ()))
             say(f"Serving {monitor.url}/healthz and /metrics")
         if not source.due():  # with a backlog, the first flush loads Beam while its workers read
             importlib.import_module("tokenloom.pipeline.runners.beam")
-        say(f"Watching {name}, and committing to {out} every {settings.flush_every:g} s")
-        _Service(writer, source, status).run(stopping)
+        watched = [name] if name else []
+        watched += [f"{monitor.url}/documents"] if monitor and posts else []
+        say(f"Watching {listed(watched)}, and committing to {out} every {settings.flush_every:g} s")
+        _Service(writer, source, status, posts).run(stopping)
     return status.totals
 
 
-def broker_for(name: str) -> Broker | None:
+def broker_for(name: str, writer: Writer) -> Broker | None:
     """Connect to the broker that a SOURCE names, or return None if it names files."""
+    if scheme(name) == kafka.SCHEME:
+        return kafka.Topic(name, kafka.offsets_in(writer))
     return pubsub.Subscription(name) if pubsub.names_subscription(name) else None
 
 
 class _Service:
     """The loop that polls and flushes. After a flush has failed, it pauses and tries again."""
 
-    def __init__(self, writer: Writer, source: StreamSource, status: Status) -> None:
-        self._writer, self._source, self._status = writer, source, status
+    def __init__(
+        self, writer: Writer, source: StreamSource, status: Status, posts: Posts | None
+    ) -> None:
+        self._writer, self._source, self._status, self._posts = writer, source, status, posts
         self._failure = ""  # why the last flush failed
         self._waits_for = ""
-        self._pause = self._retry_at = self._wait_said_at = 0.0
+        self._pause = self._retry_at = self._wait_said_at = self._recount_at = 0.0
 
     def run(self, stopping: Callable[[], bool]) -> None:
         self._status.trouble = ""
@@ -117,14 +136,17 @@ class _Service:
                 self._source.look_again()
             if files := self._source.due(at_once=bool(self._failure)):
                 self._flush(files)
-                if stopping():
+                if stopping() and not self._posts:  # or else more was acknowledged meanwhile
                     return
             else:
                 self._failure = ""
+                self._recount()
             self._report()
             if not self._failure:
                 self._source.poll(0 if files else _TICK_SECONDS)
                 self._report()
+        if self._posts:
+            self._posts.close()
         self._source.look_again()
         if not self._failure and (files := self._source.due(at_once=True)):
             self._flush(files)
@@ -149,24 +171,34 @@ class _Service:
         head, old = self._writer.head, self._status.totals
         if head is None or head.version == old.commits:
             return
-        if number is None or number != head.version or number != old.commits + 1:
+        if number != head.version or head.version != old.commits + 1:
             self._status.totals = _totals(head)
+        else:
+            last = head.commits[-1]
+            self._status.totals = Totals(
+                head.version,
+                old.read + last.documents_read,
+                old.kept + last.documents_kept,
+                old.dropped + Counter(last.dropped),
+                time.time(),
+            )
+        if number is None:
             return
-        commit = head.commits[-1]
+        commit = head.commits[number - 1]
         self._waits_for = self._status.waiting = ""
-        self._status.totals = Totals(
-            number,
-            old.read + commit.documents_read,
-            old.kept + commit.documents_kept,
-            old.dropped + Counter(commit.dropped),
-            time.time(),
-        )
         drops = "".join(f", {count:,} {reason}" for reason, count in commit.dropped.items())
         tokens = sum(shard.tokens for shard in commit.shards)
         _log(
             f"commit {number}: {commit.documents_kept:,} kept{drops}; {tokens:,} tokens, "
             f"in {duration(time.monotonic() - began)}"
         )
+
+    def _recount(self) -> None:
+        """Notice the commits of other processes while there is nothing to flush."""
+        if (now := time.monotonic()) >= self._recount_at:
+            self._recount_at = now + _RECOUNT_SECONDS
+            with contextlib.suppress(TokenloomError, OSError):  # the next flush will report it
+                self._count(None, now)
 
     def _wait(self, waiting: NotYet) -> None:
         is_news = waiting.waits_for != self._waits_for
@@ -184,8 +216,9 @@ class _Service:
         self._retry_at = time.monotonic() + self._pause
 
     def _report(self) -> None:
-        self._status.backlog = self._source.backlog
+        self._status.backlog, self._status.paused = self._source.backlog, self._failure
         trouble = self._failure or next(iter(self._source.troubles), "")
+        trouble = trouble or (self._posts.trouble if self._posts else "")
         if trouble != self._status.trouble:
             self._status.trouble = trouble
             _log(
@@ -195,7 +228,9 @@ class _Service:
             )
 
 
-def _check(source: str, out: str, settings: StreamSettings) -> None:
+def _check(source: str | None, out: str, settings: StreamSettings) -> None:
+    if source is None or scheme(source) == kafka.SCHEME:
+        return check([], out, settings)
     if not scheme(source) and names_code(source) and not os.path.exists(source):
         raise TokenloomError(
             f"{source} is a generator, which cannot be watched.",

@@ -24,6 +24,7 @@ from tokenloom.pipeline.inputs.listing import UNREAD, suffixes, warn_of_document
 from tokenloom.pipeline.job import Fault
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import SourceChanged, scheme
 from tokenloom.pipeline.streaming.flush import (
     CUT_SHORT,
@@ -32,10 +33,10 @@ from tokenloom.pipeline.streaming.flush import (
     Flushed,
     NotYet,
     describe,
-    flush,
     validation_files,
 )
 from tokenloom.pipeline.streaming.settings import StreamSettings
+from tokenloom.pipeline.streaming.sources.messages import Incoming, flush_batches
 from tokenloom.pipeline.streaming.sources.scanner import (
     BucketScanner,
     FolderScanner,
@@ -78,7 +79,10 @@ class _WaitingFile:
 
 
 class WatchedFiles:
-    """A stream's source that scans for files. `known` says how far the dataset has read each."""
+    """A stream's source that scans for files. `known` says how far the dataset has read each.
+
+    The messages in `incoming` are flushed with the files, so both count towards a first commit.
+    """
 
     def __init__(self, item: str, out: str, settings: StreamSettings, known: Positions) -> None:
         self._settings, self._is_remote = settings, bool(scheme(item))
@@ -89,6 +93,7 @@ class WatchedFiles:
         self._growing = settings if by_line else replace(settings, document="file")
         self._validation = {source.name: source for source in validation_files(settings, out)}
         self._waiting: dict[str, _WaitingFile] = {}
+        self.incoming = Incoming(absolute_storage(out), settings)
         self._said: set[str] = set()  # the suffixes of skipped files that the log has named
         self._failure = ""
         self._scanned = self._scan_at = time.monotonic()
@@ -101,7 +106,7 @@ class WatchedFiles:
 
     @property
     def backlog(self) -> int:
-        return sum(file.unread for file in self._waiting.values())
+        return sum(file.unread for file in self._waiting.values()) + self.incoming.backlog
 
     @property
     def troubles(self) -> list[str]:
@@ -129,9 +134,10 @@ class WatchedFiles:
         new = [file for file in ready if file.is_new]
         oldest = min((file.arrived for file in new), default=math.inf)
         is_time = at_once or time.monotonic() >= oldest + self._settings.flush_every
-        if not new or not (is_time or sum(f.unread for f in new) >= self._settings.flush_bytes):
+        is_full = sum(file.unread for file in new) >= self._settings.flush_bytes
+        if not (new and (is_time or is_full)) and not self.incoming.is_due(at_once):
             return []
-        files, room = [], max(self._settings.flush_bytes, LARGEST_FLUSH)
+        files, room = self.incoming.batches, max(self._settings.flush_bytes, LARGEST_FLUSH)
         for file in sorted(ready, key=lambda file: file.arrived):
             if file.offer and (room > 0 or not file.is_new):
                 files.append(file.offer)
@@ -144,10 +150,11 @@ class WatchedFiles:
             is_recent = file is not None and began < file.changed + PATIENCE
             return is_recent and not self._is_remote
 
-        began = time.monotonic()
+        began, every = time.monotonic(), [*self._validation.values(), *files]
+        files = [source for source in files if source.is_file]
         try:
-            every = [*self._validation.values(), *files]
-            flushed = flush(writer, every, self._listed, may_go_on)
+            with self.incoming.flushing(every):
+                flushed = flush_batches(writer, every, self._listed, may_go_on)
         except NotYet as waiting:
             for source in files:
                 self._waiting[source.name].is_new = False

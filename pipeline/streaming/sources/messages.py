@@ -1,12 +1,13 @@
-"""Messages from any broker, each committed exactly once.
+"""Messages from a broker or from POST requests, each committed exactly once.
 
-A `Broker` only delivers messages. They are written as they came to a raw batch in incoming/, then
-acknowledged, and deleted there once committed. delivered/ has hashes of the messages that were
-committed last, so that one which is delivered again is left out.
+A `Broker` or the HTTP server only delivers messages. They are written as they came to a raw batch
+in incoming/, then acknowledged, and deleted there once committed. delivered/ has hashes of the
+messages that were committed last, so that one which is delivered again is left out.
 """
 
 import contextlib
 import json
+import math
 import queue
 import re
 import threading
@@ -15,8 +16,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -38,6 +40,7 @@ from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.pipeline.storage.base import WORK, Storage
 from tokenloom.pipeline.streaming.flush import (
     LARGEST_FLUSH,
+    MESSAGES,
     Flushed,
     NotYet,
     describe,
@@ -45,6 +48,7 @@ from tokenloom.pipeline.streaming.flush import (
     validation_files,
 )
 from tokenloom.pipeline.streaming.settings import StreamSettings
+from tokenloom.pipeline.streaming.sources import offsets
 
 FORMAT = 2  # of a raw batch, and of a file of ids; format 1 knows a message by its id alone
 _INCOMING, _SUFFIX = "incoming", ".messages"
@@ -58,6 +62,7 @@ _IDS_FILE = re.compile(rf"{_DELIVERED}/(?P<commit>\d+)-(?P<batch>[0-9a-f]+)-(?P<
 _MOST_FILES = 32
 # These ids take 16 MB. A message comes again within minutes, or as soon as its reader is back.
 REMEMBERED = 2_000_000
+_LAST_BITS = (1 << 20) - 1
 
 _RETRY_SECONDS = 2.0
 _HOLD_EVERY_SECONDS = 3.0  # Pub/Sub's shortest deadline is 10 s
@@ -103,17 +108,76 @@ class Broker(ABC):
         """Disconnect. With `hand_back`, release the last pull's messages for the next reader."""
 
 
+class Incoming:
+    """The raw batches that wait for a flush. Any thread may add one, also during a flush."""
+
+    def __init__(self, storage: Storage, settings: StreamSettings) -> None:
+        self._storage, self._settings = storage, settings
+        self._lock = threading.Lock()
+        self._batches = {batch.name: batch for batch in waiting_batches(storage)}
+        # When each batch arrived, until a flush has been tried with it.
+        self._arrivals = dict.fromkeys(self._batches, -math.inf)
+        self._unclaimed = self.backlog  # the bytes of those that no flush has begun on
+
+    @property
+    def batches(self) -> list[Source]:
+        with self._lock:
+            return list(self._batches.values())
+
+    @property
+    def backlog(self) -> int:
+        return sum(batch.size for batch in self.batches)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the next flush has all that it should take."""
+        return self._unclaimed >= LARGEST_FLUSH
+
+    def keep(self, messages: Sequence[Message]) -> None:
+        """Write the messages. Once this returns, they outlast a power cut."""
+        batch = write_batch(self._storage, messages)
+        with self._lock:
+            self._batches[batch.name] = batch
+            self._arrivals.setdefault(batch.name, time.monotonic())
+            self._unclaimed += batch.size
+
+    def is_due(self, at_once: bool) -> bool:
+        with self._lock:
+            if (oldest := next(iter(self._arrivals.values()), None)) is None:
+                return False
+        is_time = time.monotonic() >= oldest + self._settings.flush_every
+        return at_once or is_time or self.is_full or self._unclaimed >= self._settings.flush_bytes
+
+    @contextlib.contextmanager
+    def flushing(self, sources: Sequence[Source]) -> Iterator[None]:
+        """Forget the batches among these if the flush in the `with` succeeds."""
+        names = {source.name for source in sources if isinstance(source, RawBatch)}
+        with self._lock:
+            self._unclaimed = sum(self._batches[n].size for n in self._arrivals.keys() - names)
+        try:
+            yield
+        except NotYet:
+            self._forget(names, self._arrivals)
+            raise
+        self._forget(names, self._arrivals, self._batches)
+
+    def _forget(self, names: set[str], *tables: dict[str, Any]) -> None:
+        with self._lock:
+            for table, name in product(tables, names):
+                table.pop(name, None)
+
+
 class ReceivedMessages:
-    """A stream's source that keeps a broker's messages in raw batches until a flush is due.
+    """A stream's source of the messages in `incoming`, to which it adds those of a broker, if any.
 
     One pull is in flight at a time, in a thread. The caller's thread does all the writing. Until a
     pull's messages are written, its thread holds them and no other pull begins: each delivery
     counts towards the limit at which a broker gives a message up as a dead letter.
     """
 
-    def __init__(self, broker: Broker, writer: Writer, settings: StreamSettings) -> None:
-        self._broker, self._storage, self._settings = broker, writer.storage, settings
-        self._validation = validation_files(settings, self._storage.root)
+    def __init__(self, broker: Broker | None, writer: Writer, settings: StreamSettings) -> None:
+        self._broker, self.incoming = broker, Incoming(writer.storage, settings)
+        self._validation = validation_files(settings, writer.storage.root)
         self._answers: queue.SimpleQueue[Sequence[Message] | Exception] = queue.SimpleQueue()
         self._puller: threading.Thread | None = None
         self._unwritten: Sequence[Message] = ()
@@ -121,57 +185,44 @@ class ReceivedMessages:
         self._has_answered = False
         self._next_try = 0.0
         self._failure = ""
-        self._batches = {batch.name: batch for batch in waiting_batches(self._storage)}
-        # When each batch arrived, until a flush has been tried with it.
-        self._arrivals = dict.fromkeys(self._batches, -settings.flush_every)
 
     @property
     def backlog(self) -> int:
-        return sum(batch.size for batch in self._batches.values())
+        return self.incoming.backlog
 
     @property
     def troubles(self) -> list[str]:
         return [self._failure] if self._failure else []
 
     def poll(self, seconds: float) -> None:
-        if time.monotonic() < self._next_try:
+        if self._broker is None or time.monotonic() < self._next_try:
             return time.sleep(seconds)
-        self._unwritten = self._unwritten or self._receive(seconds)
+        self._unwritten = self._unwritten or self._receive(self._broker, seconds)
         if self._unwritten:
-            self._keep()
+            self._keep(self._broker)
 
     def look_again(self) -> None:
         pass
 
     def due(self, at_once: bool = False) -> list[Source]:
-        if not self._arrivals:
-            return []
-        is_time = time.monotonic() >= min(self._arrivals.values()) + self._settings.flush_every
-        size = sum(self._batches[name].size for name in self._arrivals)
-        is_full = size >= min(self._settings.flush_bytes, LARGEST_FLUSH)
-        return list(self._batches.values()) if at_once or is_time or is_full else []
+        return self.incoming.batches if self.incoming.is_due(at_once) else []
 
     def flush(self, writer: Writer, files: Sequence[Source]) -> Flushed:
-        try:
-            flushed = flush_batches(writer, [*self._validation, *files])
-        except NotYet:
-            self._arrivals.clear()
-            raise
-        self._batches.clear()
-        self._arrivals.clear()
-        return flushed
+        with self.incoming.flushing(files):
+            return flush_batches(writer, [*self._validation, *files])
 
     def close(self) -> None:
         has_answer = not self._answers.empty() and not isinstance(self._answers.get(), Exception)
         self._released.set()
         if hand_back := has_answer or bool(self._unwritten):
             self._end_pull()
-        self._broker.close(hand_back)
+        if self._broker:
+            self._broker.close(hand_back)
 
-    def _receive(self, seconds: float) -> Sequence[Message]:
+    def _receive(self, broker: Broker, seconds: float) -> Sequence[Message]:
         if self._puller is None:
             self._released.clear()
-            self._puller = threading.Thread(target=self._pull, daemon=True)
+            self._puller = threading.Thread(target=self._pull, args=[broker], daemon=True)
             self._puller.start()
         try:
             answer = self._answers.get(timeout=seconds)
@@ -190,14 +241,14 @@ class ReceivedMessages:
         self._end_pull()
         return ()
 
-    def _pull(self) -> None:
+    def _pull(self, broker: Broker) -> None:
         try:
-            self._answers.put(self._broker.pull())
+            self._answers.put(broker.pull())
         except Exception as error:
             return self._answers.put(error)
         while not self._released.wait(_HOLD_EVERY_SECONDS):
             with contextlib.suppress(TokenloomError):  # at worst, the messages come again
-                self._broker.hold()
+                broker.hold()
 
     def _end_pull(self) -> None:
         self._released.set()
@@ -205,14 +256,12 @@ class ReceivedMessages:
             self._puller.join()
         self._puller, self._unwritten = None, ()
 
-    def _keep(self) -> None:
+    def _keep(self, broker: Broker) -> None:
         # If acknowledging fails, the messages come again and are known by their hashes.
         try:
-            batch = write_batch(self._storage, self._unwritten)
-            self._batches[batch.name] = batch
-            self._arrivals.setdefault(batch.name, time.monotonic())
+            self.incoming.keep(self._unwritten)
             self._end_pull()
-            self._broker.acknowledge()
+            broker.acknowledge()
             self._failure = ""
         except (OSError, TokenloomError) as error:
             self._fail(error)
@@ -225,6 +274,7 @@ def flush_batches(
     writer: Writer,
     sources: Sequence[Source],
     listed: Callable[[str], Source | None] | None = None,
+    may_go_on: Callable[[Source], bool] = lambda source: False,
 ) -> Flushed:
     """Flush raw batches together with any files, and delete the batches once they are committed."""
     storage, scratch = writer.storage, set[str]()
@@ -235,6 +285,7 @@ def flush_batches(
         if not batches:
             return
         delivered = Delivered(storage, known, head.version + 1 if (head := writer.head) else 1)
+        reached: dict[str, int] = {}
         for group in _regrouped(batches):
             old = delivered.among(group)
             if fresh := [message for message, seen in zip(group, old, strict=True) if not seen]:
@@ -243,11 +294,13 @@ def flush_batches(
                 scratch.add(name := f"{WORK}/{digest}{_SUFFIX}")
                 storage.write(name, data)
                 delivered.add(digest, fresh)
+                offsets.advance(reached, (message.id for message in fresh))
                 yield Part(RawBatch(source_name(digest), storage.path(name), len(data), 0))
+        yield from offsets.parts_of(reached)
 
     try:
         files = [source for source in sources if not isinstance(source, RawBatch)]
-        flushed = flush(writer, files, listed, messages=undelivered)
+        flushed = flush(writer, files, listed, may_go_on, undelivered)
     finally:
         with contextlib.suppress(OSError, TokenloomError):
             storage.each(storage.delete, scratch)
@@ -380,7 +433,7 @@ def _keys_of(messages: Sequence[Message]) -> tuple[Keys, Keys, Keys]:
 
 def source_name(batch: str) -> str:
     """Return what the commit log, the index and rejects call a batch of messages."""
-    return f"messages:{batch}"
+    return MESSAGES + batch
 
 
 class Delivered:
@@ -415,8 +468,12 @@ class Delivered:
         found = (times != 0) & np.isin(by_content, whole[times == 0])
         wanted, where = np.unique(np.concatenate([by_id, by_content, whole]), return_inverse=True)
         is_stored, ids_until = np.zeros(len(wanted), bool), 0
+        # Looking up a hash's last bits first rules out nearly all, ten times as fast as a search.
+        is_possible = np.zeros(_LAST_BITS + 1, bool)
+        is_possible[wanted.view("<i8") & _LAST_BITS] = True
         for name in self._names if messages else ():
             old, until = _load(self._storage, name)
+            old = old[is_possible[old.view("<i8") & _LAST_BITS]]
             places = np.minimum(np.searchsorted(wanted, old), len(wanted) - 1)
             is_stored[places[wanted[places] == old]] = True
             ids_until = max(ids_until, until)

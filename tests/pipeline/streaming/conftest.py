@@ -97,14 +97,14 @@ class Service:
         assert self.process.poll() is None, self.log
         return Dataset.open(self.out).summary()["documents_kept"] if is_dataset(self.out) else 0
 
-    def get(self, route):
+    def get(self, route, body=None):
         def url():
             assert self.process.poll() is None, self.log
             return re.search(r"http://127\.0\.0\.1:\d+", self.log)
 
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with opener.open(wait_for(url)[0] + route, timeout=30) as response:
+            with opener.open(wait_for(url)[0] + route, body, timeout=30) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()

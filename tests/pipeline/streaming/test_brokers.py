@@ -47,7 +47,7 @@ def stream(tmp_path, monkeypatch):
             assert time.monotonic() < deadline, "it did not happen in time"
             return topic.acknowledged == len(topic.texts)
 
-        monkeypatch.setattr(service, "broker_for", lambda name: topic)
+        monkeypatch.setattr(service, "broker_for", lambda *_: topic)
         usual = {"tokenizer": "bytes", "seq_len": 64, "val_fraction": 0, "dedup": "off"}
         deadline = time.monotonic() + 120
         service.stream(

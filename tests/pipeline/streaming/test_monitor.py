@@ -11,7 +11,7 @@ from tokenloom.pipeline.streaming.monitor import Monitor, Status
     [
         ("/healthz?probe=1", 200, "ok, waiting: for text\n"),
         ("/metrics", 200, "tokenloom_backlog_bytes 14.0\n"),
-        ("/", 404, "There are /healthz and /metrics.\n"),
+        ("/", 404, "There are /healthz and /metrics"),
     ],
 )
 def test_a_route_answers_get_and_head_without_logging(route, code, text, capfd):
