@@ -103,7 +103,7 @@ def from_kafka(folder: Path, count: int, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", nargs="?", type=Path, default=corpus.DEFAULT)
-    parser.add_argument("--documents", type=int, default=500_000)
+    parser.add_argument("--documents", type=int, default=400_000)
     parser.add_argument("--per-request", type=int, default=100)
     parser.add_argument("--only", choices=["post", "kafka"])
     arguments = parser.parse_args()

@@ -108,9 +108,11 @@ class Project:
             assert time.monotonic() < deadline, self.log(name)
             time.sleep(0.5)
 
-    def get(self, name, route):
+    def get(self, name, route, body=None, **headers):
         url = f"http://127.0.0.1:{self.port(name)}{route}"
-        with urllib.request.urlopen(url, timeout=30) as answer:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, body, headers), timeout=30
+        ) as answer:
             return answer.read().decode()
 
     def listeners(self, name):
@@ -299,13 +301,16 @@ def test_streamed_text_is_trained_on_by_the_schedule(project, text, tmp_path):
         "retrain: {min_tokens: 100}\n"
     )
     options = f"{BYTES} --flush-every 0"
-    up = project(INBOX=inbox, STREAM=options, RECIPE=recipe, SCHEDULE="*/2 * * * * *")
+    assert "--listen" not in project().services["stream"]["command"]
+    up = project(INBOX=inbox, STREAM=options, RECIPE=recipe, SCHEDULE="*/2 * * * * *", TOKEN="t")
     assert not up.is_healthy("stream")
     up.start("stream")
     up.until("stream", lambda: up.is_healthy("stream"))
     assert up.listeners("stream") == {f"127.0.0.1:{up.port('stream')}"}
     shutil.copy(text / "a.jsonl", inbox)
     up.until("stream", lambda: "documents_kept_total 400" in up.get("stream", "/metrics"))
+    assert '"accepted": 1' in up.get("stream", "/documents", b"Posted.", Authorization="Bearer t")
+    up.until("stream", lambda: "documents_kept_total 401" in up.get("stream", "/metrics"))
 
     up.start("retrain")
     up.until("retrain", lambda: re.search("Promoted|Refused|cycle failed", up.log("retrain")))
