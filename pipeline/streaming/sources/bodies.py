@@ -21,7 +21,7 @@ _TEXT = ("text/plain", "text/markdown")
 _TYPES = "Send application/json, application/x-ndjson or text/plain."
 _BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*("[^"\\]*(\\|"\s*[,\]])|\]\s*$)')
 _BEGINS_AS_FORM = re.compile(r"[\w.-]+=\S*$")
-_OBJECT_LINE = re.compile(r'^[ \t]*\{ *".*\},? *$', re.MULTILINE)
+_OBJECT_LINE = re.compile(r'^[ \t]*\{\s*"', re.MULTILINE)
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte
 _NOT_DECODED = "a byte is not valid in the charset; name that in Content-Type, or send UTF-8"
 _BLANK = " \t\ufeff"

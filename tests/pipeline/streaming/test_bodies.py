@@ -52,6 +52,12 @@ def test_each_malformed_line_is_named(kind):
     assert [line for line, cause in causes.items() if cause not in malformed[line]] == []
 
 
+def test_json_after_a_stray_line_passes_for_text_only_if_it_is_called_text():
+    fenced = '```json\n{\n  "text": "a"\n}\n```'
+    assert parsed(fenced, CURL)[0] == {}
+    assert parsed(fenced, TEXT) == ({1: {"text": fenced}}, {})
+
+
 def test_a_conversation_is_a_record_or_a_bare_list():
     one = {"messages": TURNS}
     assert parsed(json.dumps(TURNS), chat=True) == ({1: one}, {})

@@ -70,6 +70,18 @@ def test_messages_that_are_delivered_again_are_committed_once(stream, texts_of):
     dataset.verify()
 
 
+def test_an_idle_service_counts_the_commits_of_another_writer(writer, tmp_path):
+    def stopping():
+        if other.head:
+            return True
+        messages.flush_batches(other, [messages.write_batch(other.storage, [Message("1", b"a")])])
+        return False
+
+    other = writer()
+    totals = service.stream(None, str(tmp_path / "out"), other.settings, stopping)
+    assert (totals.commits, totals.kept) == (1, 1)
+
+
 def test_an_outage_passes_and_a_refusal_at_the_start_ends_the_stream(stream, texts_of, capsys):
     assert texts_of(stream(Topic(["a"], [TokenloomError("the broker is down.")]))) == ["a"]
     log = capsys.readouterr().err
