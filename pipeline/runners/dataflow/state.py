@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy
 from tokenloom.pipeline.runners.outcome import SUBMISSION, damaged, read_record, write_record
-from tokenloom.pipeline.settings import BASIC, PrepareSettings
+from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings
 from tokenloom.pipeline.storage.base import Storage
 from tokenloom.pipeline.usercode.fingerprint import name_of
 
@@ -68,6 +68,6 @@ def settings_digest(settings: PrepareSettings) -> str:
     """
     values = settings.result_values()
     for name in ("format", "chat", "language", "drop_repeated_lines"):
-        if not values[name] or values[name] == BASIC:
+        if not values[name] or values[name] in (AUTO, BASIC):
             del values[name]
     return xxh3_64_hexdigest(orjson.dumps(values, default=name_of))

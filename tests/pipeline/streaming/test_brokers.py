@@ -47,7 +47,7 @@ def stream(tmp_path, monkeypatch):
             assert time.monotonic() < deadline, "it did not happen in time"
             return topic.acknowledged == len(topic.texts)
 
-        monkeypatch.setattr(service, "broker_for", lambda name: topic)
+        monkeypatch.setattr(service, "broker_for", lambda *_: topic)
         usual = {"tokenizer": "bytes", "seq_len": 64, "val_fraction": 0, "dedup": "off"}
         deadline = time.monotonic() + 120
         service.stream(
@@ -68,6 +68,18 @@ def test_messages_that_are_delivered_again_are_committed_once(stream, texts_of):
     assert dataset.summary()["documents_read"] == 6
     assert dataset.storage.names("incoming") == []
     dataset.verify()
+
+
+def test_an_idle_service_counts_the_commits_of_another_writer(writer, tmp_path):
+    def stopping():
+        if other.head:
+            return True
+        messages.flush_batches(other, [messages.write_batch(other.storage, [Message("1", b"a")])])
+        return False
+
+    other = writer()
+    totals = service.stream(None, str(tmp_path / "out"), other.settings, stopping)
+    assert (totals.commits, totals.kept) == (1, 1)
 
 
 def test_an_outage_passes_and_a_refusal_at_the_start_ends_the_stream(stream, texts_of, capsys):
