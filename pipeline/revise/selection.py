@@ -119,13 +119,17 @@ class Selection:
 
     def is_quoted_in(self, number: int, reject: dict[str, Any]) -> bool:
         """Whether a reject of commit `number` may quote what is selected, as of a bad message."""
-        cause, _, message = reject.get("detail", "").partition("\n")
+        if not (detail := reject.get("detail")):
+            return False
         # Where an id stands in a message that cannot be parsed is unknown, so any word may be it.
-        words = re.findall(r"""[^\s"',{}]+""", message) if self.ids else []
-        return bool(cause) and (
-            any(self._id.match(word) or self._id.match(word.strip(":")) for word in words)
-            or self._has(reject["source"] if message else "", None, f"{cause}\n{message}")
-            or (bool(message) and number in self.commits)
+        message = detail.partition("\n")[2]
+        words = [*re.findall(r"\Amessage (.*?): ", message), *re.findall(r'[^\s",:{}]+', message)]
+        words += re.findall(r'"([^"]*)"', message)
+        content = message.partition(": ")[2]
+        return (
+            number in self.commits
+            or any(map(self._id.match, words))
+            or any(self._has(reject["source"], None, text) for text in (detail, content))
         )
 
 

@@ -64,9 +64,9 @@ def _tokenized(
     if not failures:
         return made
     failed = documents.take(sorted(job.augmentation.failed_among(documents)))
-    rejects, columns = [], map(failed.column, ("source", "line", "order"))
-    for text, source, line, order in zip(failed.texts, *columns, strict=True):
-        quote = f"\n{text.decode()}" if job.policy.is_transient(source) else ""
+    rejects, columns = [], map(failed.column, ("source", "line", "order", "id"))
+    for text, source, line, order, id in zip(failed.texts, *columns, strict=True):
+        quote = f"\nmessage {id}: {text.decode()}" if job.policy.is_transient(source) else ""
         rejects.append((source, line, AUGMENTER_FAILED, failures[order] + quote, "", 0))
     tally.rejects += write_rejects(job, rejects)
     tally.kept -= len(rejects)

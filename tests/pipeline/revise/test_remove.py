@@ -173,6 +173,23 @@ def test_a_stream_s_waiting_messages_and_rejects_lose_the_text(tmp_path, revise,
     assert files_holding(tmp_path) == []
 
 
+@pytest.mark.parametrize(
+    "words", [("--id", "acme inc-*"), ("--matching", f"^{MARK}"), ("--commit", 2)]
+)
+def test_a_message_that_an_augmenter_failed_on_loses_its_text(tmp_path, revise, words):
+    def picky(text, rng):
+        return {"one": "two"}[text]
+
+    settings = StreamSettings(tokenizer="bytes", val_fraction=0, id_field="id", augment=picky)
+    with open_writer(str(tmp_path / "out"), settings, policy=StreamPolicy()) as writer:
+        for name, text in ("b", "one"), ("acme inc", MARK):
+            message = messages.Message(name[0], lines(name, [text]).encode())
+            messages.flush_batches(writer, [messages.write_batch(writer.storage, [message])])
+    assert [path.parent.name for path in files_holding(tmp_path)] == ["rejects"]
+    assert revise("remove", *words).summary()["dropped"] == {"augmenter_failed": 1}
+    assert files_holding(tmp_path) == []
+
+
 def test_a_commit_that_wins_the_race_is_searched_too(
     customers, revise, prepare, folder_of, monkeypatch
 ):
