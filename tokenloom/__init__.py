@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenloom.api import augment, evaluate, prepare, text_dataset, train
     from tokenloom.base.errors import TokenloomError
+    from tokenloom.trainer.data.arrays import read_batches
     from tokenloom.trainer.data.reader import load_dataset
     from tokenloom.trainer.keras_api.models import GPT2, GPT2Classifier, Llama
     from tokenloom.trainer.model.config import GPT2Config
@@ -24,6 +25,7 @@ __all__ = [
     "evaluate",
     "load_dataset",
     "prepare",
+    "read_batches",
     "text_dataset",
     "train",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "evaluate": "api",
     "load_dataset": "trainer.data.reader",
     "prepare": "api",
+    "read_batches": "trainer.data.arrays",
     "text_dataset": "api",
     "train": "api",
 }

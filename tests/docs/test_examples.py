@@ -95,7 +95,7 @@ def test_the_chat_recipe_writes_a_gguf_with_the_template(capsys):
 
 def test_each_section_of_the_guide_quotes_its_example():
     sections = (ROOT / "docs/guide.md").read_text(encoding="utf-8").split("\n## ")[1:]
-    files = [*(f"{name}.py" for name in NAMES), "chat.yaml"]
+    files = [*(f"{name}.py" for name in NAMES), "chat.yaml", "pytorch_loop.py"]
     for file, section in zip(files, sections, strict=True):
         source = (ROOT / "examples" / file).read_text(encoding="utf-8")
         blocks = re.findall(r"```(?:python|yaml)[^\n]*\n(.*?)```", section, re.DOTALL)

@@ -10,10 +10,11 @@ import os
 
 import tensorflow as tf
 
-from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.dataset import SPLITS, Dataset, Manifest
+from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline.dataset import Dataset, Manifest
 from tokenloom.pipeline.text.tokenizer import TokenizerView
 from tokenloom.trainer.data import shuffle
+from tokenloom.trainer.data.arrays import blocks_of, check_split
 from tokenloom.trainer.data.blocks import Blocks
 from tokenloom.trainer.data.mixture import Mixture, kind_shares
 from tokenloom.trainer.runs.run import MixturePart
@@ -45,10 +46,7 @@ def load_dataset(
     weight 0. The training split has a new order every time it is iterated, and a new
     `token_noise` share of its inputs is replaced at random. The validation split gets no noise.
     """
-    if split not in SPLITS:
-        raise TokenloomError(
-            f"split must be {listed(SPLITS, 'or')}, not {split!r}.", option="split"
-        )
+    check_split(split)
     batch_size, seed = whole_number("batch_size", batch_size), whole_number("seed", seed, 0)
     if not 0 <= token_noise < 1:
         raise TokenloomError(
@@ -239,14 +237,7 @@ def without_autotuning(batches: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _blocks(dataset: Dataset, split: str) -> Blocks:
-    blocks = dataset.blocks(split)
-    if not blocks:
-        name, share = ("validation", "larger") if split == "val" else ("training", "smaller")
-        raise TokenloomError(
-            f"{dataset.path} has no {name} split.",
-            advice=f"Prepare it with a {share} --val-fraction.",
-        )
-    return Blocks(blocks)
+    return Blocks(blocks_of(dataset, split))
 
 
 def _kinds(dataset: Dataset, shares: str | None) -> shuffle.Kinds:
