@@ -77,6 +77,7 @@ bench-limits: setup ## Measure what has no peer: scale, streams, memory (CORPUS=
 	$(BIN)/python benchmarks/prepare_scale.py $(CORPUS)
 	$(BIN)/python benchmarks/dataset_growth.py $(CORPUS)
 	$(BIN)/python benchmarks/stream_speed.py $(CORPUS)
+	$(BIN)/python benchmarks/stream_serial.py $(CORPUS)
 	$(BIN)/python benchmarks/terabyte.py $(CORPUS)
 	$(BIN)/python benchmarks/train_learning.py $(TEXT)
 	$(BIN)/python benchmarks/train_limits.py $(TEXT)

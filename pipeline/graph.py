@@ -50,11 +50,15 @@ def run_inline(job: Job, tasks: list[Task]) -> None:
     """Run the stages as plain calls, for a caller that is itself a step of a Beam pipeline."""
     elements: list[Any] = list(tasks)
     for stage in stages(job):
-        if stage.takes == "group":
-            elements = group_by_key(elements)
-        elif stage.takes == "all":
-            elements = [elements]
-        elements = [output for element in elements for output in stage.function(job, element)]
+        inputs = inputs_of(stage.takes, elements)
+        elements = [output for element in inputs for output in stage.function(job, element)]
+
+
+def inputs_of(takes: str, outputs: list[Any]) -> list[Any]:
+    """Return what each call of a stage gets, given all outputs of the stage before."""
+    if takes == "group":
+        return group_by_key(outputs)
+    return [outputs] if takes == "all" else outputs
 
 
 def group_by_key(pairs: Iterable[tuple[int, Any]]) -> list[tuple[int, list[Any]]]:

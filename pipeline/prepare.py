@@ -4,6 +4,7 @@ Whether to start, resume, add, refuse or do nothing is all decided here, before 
 """
 
 import contextlib
+import copy
 import dataclasses
 import os
 import time
@@ -81,9 +82,9 @@ def prepare(inputs: Sequence[Any], out: str, settings: PrepareSettings) -> Prepa
             if listing.feeds:
                 writer.check()  # before a long download, or taking all of standard input
                 listing.files += [feeds.stage(f, writer.storage.path(WORK)) for f in listing.feeds]
-            number = writer.add(partial(_unread, listing, writer.storage, settings))
+            number = writer.add(partial(unread_parts, listing, writer.storage, settings))
         except TokenloomError as error:
-            if _is_mistake(error, settings):
+            if is_mistake(error, settings):
                 with contextlib.suppress(TokenloomError, OSError):
                     housekeeping.sweep(writer.storage)
             raise
@@ -116,7 +117,7 @@ def as_dataset_reads(out: str, settings: S) -> S:
     return settings
 
 
-def _unread(
+def unread_parts(
     listing: Listing, storage: Storage, settings: PrepareSettings, known: Mapping[str, Position]
 ) -> list[Part]:
     parts = changes.unread_files(listing.files, known, settings)
@@ -126,7 +127,7 @@ def _unread(
     return sorted(parts, key=lambda part: not part.source.validation)
 
 
-def _is_mistake(error: Exception, settings: PrepareSettings) -> bool:
+def is_mistake(error: Exception, settings: PrepareSettings) -> bool:
     """Whether the job's files can go. On a cluster, the job may still be running and need them."""
     return not isinstance(error, (OSError, *_NO_MISTAKE)) and not settings.is_remote
 
@@ -208,6 +209,28 @@ class Writer:
         """
         self._checked_template(self.head)
 
+    @property
+    def template(self) -> Job:
+        """What all of its jobs have in common, after `check`."""
+        assert self._template is not None
+        return self._template
+
+    def for_workers(self) -> "Writer":
+        """Return a checked copy for a parcel, without the user's objects that its settings had."""
+        self.check()
+        other = copy.copy(self)
+        other.settings = self.template.settings
+        return other
+
+    @contextlib.contextmanager
+    def running_on(self, run: runners.Runner) -> Iterator[None]:
+        """Give jobs to another runner for a while."""
+        usual, self._run = self._run, run
+        try:
+            yield
+        finally:
+            self._run = usual
+
     def add(self, unread: Unread) -> int | None:
         """Commit the parts that `unread` picks, and return the number, or None if it picks none.
 
@@ -278,7 +301,7 @@ class Writer:
             may_race = not self._overwrite and not isinstance(error, Busy | StoreError)
             if may_race and self.storage.exists(commit_name(job.number)):
                 return False
-            if _is_mistake(error, self.settings):
+            if is_mistake(error, self.settings):
                 with contextlib.suppress(TokenloomError, OSError):
                     housekeeping.clear_scratch(self.storage, job.scratch(""))
             raise

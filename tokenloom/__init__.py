@@ -1,7 +1,7 @@
 """From raw text to a GPT-2 you can trust.
 
-The names in `__all__` are the whole public API. Each is imported on first use, because
-Beam and TensorFlow take seconds to load.
+The names in `__all__` and those of `tokenloom.beam` are the whole public API. Each is imported on
+first use, because Beam and TensorFlow take seconds to load.
 """
 
 from importlib import import_module
@@ -47,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "beam":  # it is not in `__all__`, where `import *` would hide the caller's own
+        return import_module("tokenloom.beam")
     if name not in _HOMES:
         raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
     if name != "TokenloomError":  # which a caller needs, to catch the refusal

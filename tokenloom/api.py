@@ -15,6 +15,7 @@ from tokenloom.trainer.settings import Custom, TrainSettings, whole_number
 if TYPE_CHECKING:
     import tensorflow as tf
 
+    from tokenloom.pipeline.augment import Augmentation
     from tokenloom.trainer.data.in_memory import Texts
     from tokenloom.trainer.train import TrainResult
 
@@ -52,12 +53,7 @@ def prepare(
     from tokenloom.pipeline import prepare as pipeline
     from tokenloom.pipeline.inputs.tables import Table, is_table
 
-    for name in ("val", "exclude"):
-        if is_table(given := options.get(name)):
-            options[name] = Table(given, f"<{name}>")
-        elif isinstance(given, list | tuple):
-            options[name] = [Table(item, f"<{name}>") if is_table(item) else item for item in given]
-    settings = PrepareSettings.from_mapping(options, "texts", train=TrainSettings)
+    settings = prepare_settings(options, "texts")
     sources = _inputs(inputs)
     if isinstance(texts, bytes) or not (
         texts is None or isinstance(texts, Iterable) or is_table(texts)
@@ -66,7 +62,7 @@ def prepare(
     if texts is not None:
         sources.append(Table([texts] if isinstance(texts, str) else texts, "<texts>"))
     try:
-        prepared = pipeline.prepare(sources, _path(out, "out is a path"), settings)
+        prepared = pipeline.prepare(sources, path_of(out, "out is a path"), settings)
     except Detached as outcome:
         say(str(outcome))
         return None
@@ -123,13 +119,13 @@ def train(
 
     expected = "data is the path of a dataset"
     if isinstance(data, Mapping):
-        datasets = [f"{_path(item, expected)}:{weight}" for item, weight in data.items()]
+        datasets = [f"{path_of(item, expected)}:{weight}" for item, weight in data.items()]
     else:
-        datasets = [_path(item, expected) for item in _several(data)]
+        datasets = [path_of(item, expected) for item in _several(data)]
 
     from tokenloom.trainer import train as trainer
 
-    return trainer.train(datasets, _path(out, "out is a path"), settings, custom)
+    return trainer.train(datasets, path_of(out, "out is a path"), settings, custom)
 
 
 def text_dataset(
@@ -200,21 +196,7 @@ def augment(texts: str | Iterable[str], augmenters: Any, *, seed: int = 0) -> st
 
         augment("The quick brown fox.", ["typo:rate=0.1", "word_swap"])
     """
-    from tokenloom.pipeline.augment import Augmentation
-
-    settings = PrepareSettings.from_mapping({"augment": augmenters, "seed": seed})
-    augmentation = Augmentation.from_specs(settings.augment, 1, settings.seed)
-    if augmentation.token_steps:
-        raise TokenloomError(
-            f"{augmentation.token_steps[0].name} changes tokens, and augment returns text.",
-            advice="Use it with prepare or text_dataset, and see it with tokenloom preview.",
-            option="augment",
-        )
-    given = _strings(texts)
-    distinct = [text for text in dict.fromkeys(given) if text and not text.isspace()]
-    made = augmentation.taught(distinct).first_copies(distinct) if distinct else []
-    copies = dict(zip(distinct, made, strict=True))
-    result = [copies.get(text, text) for text in given]
+    result = first_copies(text_augmentation(augmenters, seed), texts)
     return result[0] if isinstance(texts, str) else result
 
 
@@ -236,8 +218,42 @@ def evaluate(model: Any, inputs: Any, **options: Any) -> dict[str, float]:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             model.save_pretrained(folder)
             model = folder
-        name = _path(model, "a model is a path, a hub name, a GPT2 or a Llama")
+        name = path_of(model, "a model is a path, a hub name, a GPT2 or a Llama")
         return asdict(score_inputs(name, sources, settings))
+
+
+def prepare_settings(options: dict[str, Any], *arguments: str) -> PrepareSettings:
+    """Check `prepare`'s keywords. `arguments` are the calling function's own."""
+    from tokenloom.pipeline.inputs.tables import Table, is_table
+
+    for name in ("val", "exclude"):
+        if is_table(given := options.get(name)):
+            options[name] = Table(given, f"<{name}>")
+        elif isinstance(given, list | tuple):
+            options[name] = [Table(item, f"<{name}>") if is_table(item) else item for item in given]
+    return PrepareSettings.from_mapping(options, *arguments, train=TrainSettings)
+
+
+def text_augmentation(augmenters: Any, seed: int) -> "Augmentation":
+    from tokenloom.pipeline.augment import Augmentation
+
+    settings = PrepareSettings.from_mapping({"augment": augmenters, "seed": seed})
+    augmentation = Augmentation.from_specs(settings.augment, 1, settings.seed)
+    if augmentation.token_steps:
+        raise TokenloomError(
+            f"{augmentation.token_steps[0].name} changes tokens, and augment returns text.",
+            advice="Use it with prepare or text_dataset, and see it with tokenloom preview.",
+            option="augment",
+        )
+    return augmentation
+
+
+def first_copies(augmentation: "Augmentation", texts: Any) -> list[str]:
+    given = _strings(texts)
+    distinct = [text for text in dict.fromkeys(given) if text and not text.isspace()]
+    made = augmentation.taught(distinct).first_copies(distinct) if distinct else []
+    copies = dict(zip(distinct, made, strict=True))
+    return [copies.get(text, text) for text in given]
 
 
 def _strings(texts: Any) -> list[str]:
@@ -267,7 +283,7 @@ def _inputs(inputs: Any) -> list[Any]:
         "an input is a path, a table or a generator function (the function itself, not called)"
     )
     return [
-        Table(item) if is_table(item) else item if callable(item) else _path(item, expected)
+        Table(item) if is_table(item) else item if callable(item) else path_of(item, expected)
         for item in ([inputs] if is_table(inputs) else _several(inputs))
     ]
 
@@ -286,7 +302,7 @@ def _several(value: Any) -> list[Any]:
     return sorted(paths, key=os.fspath)
 
 
-def _path(value: Any, expected: str) -> str:
+def path_of(value: Any, expected: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TokenloomError(f"{expected}, not a {type(value).__name__}.")
     return os.fsdecode(value)

@@ -86,6 +86,16 @@ def sweep(storage: Storage) -> None:
     if not storage.names(WORK):  # every job leaves something there
         storage.clear_work()
         return
+    if not delete_unnamed(storage):
+        return
+    for folder in (*_FOLDERS, SNAPSHOTS, dedup_index.FOLDER, census.FOLDER):
+        with contextlib.suppress(OSError):  # it is not empty
+            os.rmdir(storage.path(folder))
+    storage.clear_work()
+
+
+def delete_unnamed(storage: Storage) -> bool:
+    """Delete the files that count no longer or never did. Returns whether no job is alive."""
     # The order of these three reads matters. A job that has a file in the first listing has either
     # scratch files in the second, or its commit in the log.
     names = [name for folder in _FOLDERS for name in storage.names(folder)]
@@ -97,13 +107,8 @@ def sweep(storage: Storage) -> None:
     # If a commit names a file that is not there, the name may be damaged and the file among these.
     if all(map(storage.exists, named.difference(names))):
         storage.each(storage.delete, [match[0] for match in unnamed if int(match[1]) not in alive])
-    if alive:
-        storage.each(storage.delete, [match[0] for match in scratch if int(match[1]) not in alive])
-        return
-    for folder in (*_FOLDERS, SNAPSHOTS, dedup_index.FOLDER, census.FOLDER):
-        with contextlib.suppress(OSError):  # it is not empty
-            os.rmdir(storage.path(folder))
-    storage.clear_work()
+    storage.each(storage.delete, [match[0] for match in scratch if int(match[1]) not in alive])
+    return not alive
 
 
 def commit_numbers(storage: Storage) -> list[int]:

@@ -17,6 +17,7 @@ from tokenloom.pipeline.graph import Stage, StageFunction, stages
 from tokenloom.pipeline.inputs.tasks import Task
 from tokenloom.pipeline.job import Job, WorkerDied
 from tokenloom.pipeline.runners import outcome
+from tokenloom.pipeline.runners.counters import count_stage
 from tokenloom.pipeline.runners.parcel import Parcel
 from tokenloom.pipeline.stages.commit import Conflict, commit
 from tokenloom.pipeline.storage.base import Storage
@@ -196,6 +197,7 @@ class RemoteStage(beam.DoFn):
         except (TokenloomError, Conflict) as error:
             outcome.note_failure(storage, error)
             raise
+        count_stage(self._function, element, outputs)
         if is_last:
             outcome.note_commit(storage, job.number)
         return outputs

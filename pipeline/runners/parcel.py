@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.runners.outcome import FOLDER
@@ -35,9 +35,7 @@ class Parcel:
 
     @classmethod
     def send(cls, storage: Storage, content: object) -> Self:
-        packer = _Packer(packed := io.BytesIO())
-        packer.dump(content)
-        data = pickle.dumps((packer.files, packed.getvalue()))
+        data = _packed(content)
         parcel = cls(storage, hashlib.sha256(data).hexdigest(), version("tokenloom"))
         storage.write(parcel.name, data)
         return parcel
@@ -50,7 +48,48 @@ class Parcel:
     def opened(self) -> Iterator[Any]:
         """Yield the content. A process loads it once, and one thread at a time may use it."""
         with _one_at_a_time:
-            yield _load(self)
+            yield _load(self).ready()
+
+
+@dataclass(frozen=True)
+class Enclosure:
+    """Like a parcel, but it travels in the graph, for a step that has no dataset to put it in."""
+
+    data: bytes
+
+    @classmethod
+    def of(cls, content: object) -> Self:
+        return cls(_packed(content))
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        with _one_at_a_time:
+            yield _load_enclosed(self.data).ready()
+
+
+class _Loaded(NamedTuple):
+    content: Any
+    folders: list[str]  # in which the user's code finds its imports
+
+    def ready(self) -> Any:
+        """Return the content. Loading another since, for another step, took the folders away."""
+        sys.path += [folder for folder in self.folders if folder not in sys.path]
+        return self.content
+
+
+def _packed(content: object) -> bytes:
+    packer = _Packer(packed := io.BytesIO())
+    packer.dump(content)
+    return pickle.dumps((packer.files, packed.getvalue()))
+
+
+def _unpacked(data: bytes) -> _Loaded:
+    files, content = pickle.loads(data)
+    unpacker = _Unpacker(content, _install(files) if files else "")
+    return _Loaded(unpacker.load(), unpacker.folders)
+
+
+_load_enclosed = lru_cache(maxsize=16)(_unpacked)
 
 
 class _Packer(pickle.Pickler):
@@ -71,13 +110,16 @@ class _Unpacker(pickle.Unpickler):
     def __init__(self, data: bytes, root: str) -> None:
         super().__init__(io.BytesIO(data))
         self._root = root
+        self.folders: list[str] = []
 
     def persistent_load(self, fields: Any) -> UserCode:
-        return UserCode(**fields).copied_to(self._root)
+        code = UserCode(**fields).copied_to(self._root)
+        self.folders += [code.folder] * bool(code.folder)
+        return code
 
 
 @lru_cache(maxsize=1)
-def _load(parcel: Parcel) -> Any:
+def _load(parcel: Parcel) -> _Loaded:
     path = parcel.storage.path(parcel.name)
     if (installed := version("tokenloom")) != parcel.release:
         raise TokenloomError(
@@ -95,8 +137,7 @@ def _load(parcel: Parcel) -> Any:
         raise TokenloomError(
             f"{path} has changed since the job was sent.", advice="Send the job again."
         )
-    files, content = pickle.loads(data)
-    return _Unpacker(content, _install(files)).load()
+    return _unpacked(data)
 
 
 def _install(files: dict[str, bytes]) -> str:

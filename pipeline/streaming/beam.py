@@ -1,15 +1,18 @@
 """`tokenloom stream` on a cluster: a Beam job that runs until it is drained.
 
-    subscription -> Window -> raw batch -> Reshuffle -> Commit
-    clock --------------------------------------------> Commit, which lists the watched files
+    subscription -> Window -> raw batch -> Reshuffle -> Decide -> the stages -> Commit
+    clock --------------------------------------------> Decide, which lists the watched files
+
+Only Decide and Commit are serial. rounds.py spreads the stages between them over all workers.
 
 A retried bundle may group its messages differently, and a drained job forgets its state. So Beam
 holds only what has yet to be written down, and only the dataset says what has been committed.
 """
 
 import contextlib
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +22,7 @@ from tokenloom.base.errors import Busy, Detached, TokenloomError
 from tokenloom.base.progress import say, warn
 from tokenloom.pipeline import graph
 from tokenloom.pipeline.dataset import housekeeping
+from tokenloom.pipeline.dataset.schema import commit_name
 from tokenloom.pipeline.formats.source import Source
 from tokenloom.pipeline.inputs.feeds import is_feed
 from tokenloom.pipeline.inputs.listing import NothingYet, list_inputs
@@ -31,8 +35,10 @@ from tokenloom.pipeline.runners.beam import (
     quiet_logging,
 )
 from tokenloom.pipeline.runners.dataflow.state import StreamIsRunning, settings_digest
+from tokenloom.pipeline.runners.deferred import Deferred
 from tokenloom.pipeline.runners.parcel import Parcel
 from tokenloom.pipeline.storage.base import Storage, scheme
+from tokenloom.pipeline.streaming import rounds
 from tokenloom.pipeline.streaming.flush import (
     UNAVAILABLE,
     Flushed,
@@ -55,6 +61,8 @@ END_OF_TIME = 9 * 10**12  # only a drain takes the watermark here; the global wi
 _MOST_IN_A_WINDOW = 16 << 20  # Dataflow moves 80 MB at a time at most
 _GATHER_SECONDS = 2.0  # the lanes' windows close at about the same time, and share a commit
 _SHORTEST_POLL_SECONDS = 1.0
+_DRAIN = "drain"  # what Decide sends to Commit as the job ends
+
 _state = beam.transforms.userstate
 
 
@@ -163,44 +171,48 @@ def _build(source: str, writer: Writer, settings: StreamSettings, root: beam.Pip
     from apache_beam.io import ReadFromPubSub
     from apache_beam.transforms.periodicsequence import PeriodicImpulse, RebaseMode
 
-    parcel = Parcel.send(writer.storage, writer)
     if names_subscription(source):
         # Only with attributes does a message come with its id.
         read = ReadFromPubSub(subscription=source, with_attributes=True)
-        commit_messages(root | "Receive" >> read, parcel, settings)
+        commit_messages(root | "Receive" >> read, writer, settings)
     else:
         seconds = max(settings.flush_every, _SHORTEST_POLL_SECONDS)
         clock = PeriodicImpulse(fire_interval=seconds, rebase=RebaseMode.REBASE_START)
-        commit_files(root | "Clock" >> clock, source, parcel, settings)
+        commit_files(root | "Clock" >> clock, source, writer, settings)
 
 
-def commit_messages(
-    messages: beam.PCollection, writer: Parcel, settings: StreamSettings
-) -> beam.PCollection:
-    """Commit `PubsubMessage`s, and give the numbers of the commits."""
+def commit_messages(messages: beam.PCollection, writer: Writer, settings: StreamSettings) -> None:
+    """Commit `PubsubMessage`s, with a writer that has been checked."""
     size = min(settings.flush_bytes // LANES, _MOST_IN_A_WINDOW)
-    return (
+    sizes = (
         messages
         | "Choose lane" >> beam.Map(_in_lane).with_output_types(tuple[int, Any])
         | "Write batch" >> beam.ParDo(WriteBatch(writer.storage, settings.flush_every, size))
         | "Fix batches" >> beam.Reshuffle()  # a retry beyond here gets the same batches again
-        | "One key" >> beam.Map(lambda batch: (0, batch)).with_output_types(tuple[int, Any])
-        | "Commit" >> beam.ParDo(CommitBatches(writer, settings))
+        | "One key" >> beam.Map(lambda batch: (0, batch.size)).with_output_types(tuple[int, int])
     )
+    _commit(sizes, Backlog(writer, settings), writer, settings)
 
 
 def commit_files(
-    ticks: beam.PCollection, source: str, writer: Parcel, settings: StreamSettings
-) -> beam.PCollection:
-    """List the source at every tick and commit what is new, and give the commits' numbers.
+    ticks: beam.PCollection, source: str, writer: Writer, settings: StreamSettings
+) -> None:
+    """List the source at every tick, and commit what is new.
 
     Beam's `MatchContinuously` would keep every file's name in its state, and lose them on a drain.
     """
-    return (
-        ticks
-        | "One key" >> beam.Map(lambda _: (0, None)).with_output_types(tuple[int, Any])
-        | "Commit" >> beam.ParDo(CommitFiles(writer, settings, source))
-    )
+    sizes = ticks | "One key" >> beam.Map(lambda _: (0, 0)).with_output_types(tuple[int, int])
+    _commit(sizes, FileBacklog(writer, settings, source), writer, settings)
+
+
+def _commit(
+    sizes: beam.PCollection, backlog: "Backlog", writer: Writer, settings: StreamSettings
+) -> None:
+    parcel = Parcel.send(writer.storage, writer)
+    calls = sizes | "Decide" >> beam.ParDo(Decide(parcel, backlog, settings))
+    calls = rounds.spread_stages(calls, parcel, writer.template)
+    keyed = calls | "Same key" >> beam.Map(lambda c: (0, c)).with_output_types(tuple[int, Any])
+    _ = keyed | "Commit" >> beam.ParDo(Commit(parcel, backlog))
 
 
 def _in_lane(received: Any, published: Any = beam.DoFn.TimestampParam) -> tuple[int, Message]:
@@ -212,8 +224,12 @@ def _in_lane(received: Any, published: Any = beam.DoFn.TimestampParam) -> tuple[
     return xxh3_64_intdigest(id.encode()) % LANES, Message(id, data, milliseconds)
 
 
-class Window(beam.DoFn):
-    """Holds a key's elements until the first has waited `seconds`, or they come to `size` bytes.
+def _after(seconds: float) -> Any:
+    return beam.utils.timestamp.Timestamp.now() + seconds
+
+
+class WriteBatch(beam.DoFn):
+    """Holds a lane's messages until the first has waited `seconds`, or they come to `size` bytes.
 
     It goes by arrival, so nothing is ever late. Beam's own windows go by the time of the event and
     drop what comes after them, and its triggers cannot count bytes.
@@ -226,14 +242,8 @@ class Window(beam.DoFn):
     _held, _size = beam.DoFn.StateParam(HELD), beam.DoFn.StateParam(SIZE)
     _due, _drained = beam.DoFn.TimerParam(DUE), beam.DoFn.TimerParam(DRAINED)
 
-    def __init__(self, seconds: float, size: int) -> None:
-        self._seconds, self._limit = seconds, size
-
-    def size_of(self, element: Any) -> int:
-        return 0
-
-    def close(self, elements: list[Any]) -> Iterable[Any]:
-        raise NotImplementedError
+    def __init__(self, storage: Storage, seconds: float, size: int) -> None:
+        self._storage, self._seconds, self._limit = storage, seconds, size
 
     def process(
         self,
@@ -243,11 +253,12 @@ class Window(beam.DoFn):
         due: Any = _due,
         drained: Any = _drained,
     ) -> Iterator[Any]:
+        message = keyed[1]
         if (before := size.read()) is None:
-            due.set(beam.utils.timestamp.Timestamp.now() + self._seconds)
+            due.set(_after(self._seconds))
             drained.set(END_OF_TIME)
-        held.add(keyed[1])
-        size.write(total := (before or 0) + self.size_of(keyed[1]))
+        held.add(message)
+        size.write(total := (before or 0) + len(message.id) + len(message.data))
         if total >= self._limit:
             yield from self._emptied(held, size)
 
@@ -259,39 +270,99 @@ class Window(beam.DoFn):
     def when_drained(self, held: Any = _held, size: Any = _size) -> Iterator[Any]:
         yield from self._emptied(held, size)
 
-    def _emptied(self, held: Any, size: Any) -> list[Any]:
-        elements = list(held.read())
-        outputs = list(self.close(elements)) if elements else []
+    def _emptied(self, held: Any, size: Any) -> list[Source]:
+        messages = list(held.read())
+        batches = [write_batch(self._storage, messages)] if messages else []
         held.clear()
         size.clear()
-        return outputs
+        return batches
 
 
-class WriteBatch(Window):
-    def __init__(self, storage: Storage, seconds: float, size: int) -> None:
-        super().__init__(seconds, size)
-        self._storage = storage
+class Decide(beam.DoFn):
+    """Begins a round for what waits, unless one is under way. An element is a size that wakes it.
 
-    def size_of(self, message: Message) -> int:
-        return len(message.id) + len(message.data)
-
-    def close(self, messages: list[Message]) -> Iterable[Source]:
-        return [write_batch(self._storage, messages)]
-
-
-class Committer(Window):
-    """Commits whatever waits. Its elements only wake it.
-
-    They all have the same key, so a runner calls it on one worker at a time.
+    All have the same key, so a runner calls it on one worker at a time. No step can send it word
+    that a round has ended, so it looks for the round's marker every few seconds.
     """
 
-    def __init__(self, writer: Parcel, settings: StreamSettings) -> None:
-        super().__init__(min(settings.flush_every, _GATHER_SECONDS), settings.flush_bytes)
-        self._writer = writer
+    # The last round, None if that is dealt with, or `_DRAIN` once the job is being drained.
+    LAST = _state.ReadModifyWriteStateSpec("last", beam.coders.PickleCoder())
+    SIZE = _state.ReadModifyWriteStateSpec("size", beam.coders.VarIntCoder())
+    DUE = _state.TimerSpec("due", beam.TimeDomain.REAL_TIME)
+    DRAINED = _state.TimerSpec("drained", beam.TimeDomain.WATERMARK)
+    _last, _size = beam.DoFn.StateParam(LAST), beam.DoFn.StateParam(SIZE)
+    _due, _drained = beam.DoFn.TimerParam(DUE), beam.DoFn.TimerParam(DRAINED)
+
+    def __init__(self, writer: Parcel, backlog: "Backlog", settings: StreamSettings) -> None:
+        self._writer, self._backlog, self._limit = writer, backlog, settings.flush_bytes
+        self._seconds = min(settings.flush_every, _GATHER_SECONDS)
+
+    def process(
+        self,
+        keyed: tuple[int, int],
+        last: Any = _last,
+        size: Any = _size,
+        due: Any = _due,
+        drained: Any = _drained,
+    ) -> Iterator[Any]:
+        drained.set(END_OF_TIME)
+        if (before := size.read()) is None:
+            due.set(_after(self._seconds))
+        size.write(total := (before or 0) + keyed[1])
+        if total >= self._limit and last.read() is None:
+            yield from self.when_due(last, size, due)
+
+    @_state.on_timer(DUE)
+    def when_due(self, last: Any = _last, size: Any = _size, due: Any = _due) -> Iterator[Any]:
+        storage, round, calls = self._writer.storage, last.read(), []
+        if round == _DRAIN:
+            return
+        if round is None or not storage.exists(round.marker):
+            has_failed = round is not None and not storage.exists(commit_name(round.number))
+            with self._writer.opened() as writer:
+                calls = self._backlog.flush(writer, by_itself=int(has_failed))
+            last.write(round := calls[0].round if calls else None)
+        if round is None:
+            size.clear()
+        else:
+            size.write(0)
+            due.set(_after(max(self._seconds, _SHORTEST_POLL_SECONDS)))
+        yield from calls
+
+    @_state.on_timer(DRAINED)
+    def when_drained(self, last: Any = _last) -> Iterator[Any]:
+        """It cannot wait for a round now, so Commit does the rest. They never flush at once."""
+        last.write(_DRAIN)
+        yield _DRAIN
+
+
+class Commit(beam.DoFn):
+    """Ends each round, and at a drain commits whatever still waits."""
+
+    # A runner calls a step with state on one worker at a time.
+    ALONE = _state.ReadModifyWriteStateSpec("alone", beam.coders.BooleanCoder())
+    _alone = beam.DoFn.StateParam(ALONE)
+
+    def __init__(self, writer: Parcel, backlog: "Backlog") -> None:
+        self._writer, self._backlog = writer, backlog
+
+    def process(self, keyed: tuple[int, Any], alone: Any = _alone) -> None:
+        with self._writer.opened() as writer:
+            if keyed[1] == _DRAIN:
+                self._backlog.flush(writer, by_itself=math.inf)
+            else:
+                rounds.end(writer, keyed[1])
+
+
+class Backlog:
+    """What waits for a commit: every raw batch, also of a cancelled job or a bundle that failed."""
+
+    def __init__(self, writer: Writer, settings: StreamSettings) -> None:
+        self._limit = settings.flush_bytes
         self._held_out = validation_files(settings, writer.storage.root)
 
     def waiting(self, writer: Writer) -> list[Source]:
-        raise NotImplementedError
+        return waiting_batches(writer.storage)
 
     def listed(self, name: str) -> Source | None:
         """Find a file of the source by name, so that a moved file can be told from a copy."""
@@ -300,35 +371,32 @@ class Committer(Window):
     def taken(self, files: Sequence[Source]) -> None:
         """Note that all the text of these files is in the dataset."""
 
-    def close(self, elements: list[Any]) -> Iterable[int]:
-        numbers = []
-        with self._writer.opened() as writer:
-            waiting, piece, size = self.waiting(writer), [], 0
-            for source in waiting:
-                piece.append(source)
-                size += source.size
-                if size >= self._limit or source is waiting[-1]:
+    def flush(self, writer: Writer, by_itself: float) -> list[rounds.Call]:
+        """Make up to `by_itself` commits here, and then begin a round if there is more to do."""
+        waiting, piece, size = self.waiting(writer), [], 0
+        for source in waiting:
+            piece.append(source)
+            size += source.size
+            if size < self._limit and source is not waiting[-1]:
+                continue
+            try:
+                with writer.running_on(graph.run_inline if by_itself else rounds.keep_and_defer):
                     flushed = take_in(writer, [*piece, *self._held_out], self.listed)
-                    numbers.append(flushed.number)
-                    size = 0
-                    if writer.head is not None:  # or else it was too little for a first commit
-                        self.taken([file for file in piece if file.name not in flushed.left])
-                        self._held_out = [f for f in self._held_out if f.name in flushed.left]
-                        piece = []
-        return filter(None, numbers)
+            except Deferred as deferred:
+                return rounds.begin(writer, deferred, piece)
+            rounds.report(writer, flushed.number)
+            by_itself, size = by_itself - bool(flushed.number), 0
+            if writer.head is not None:  # or else it was too little for a first commit
+                self.taken([file for file in piece if file.name not in flushed.left])
+                self._held_out = [f for f in self._held_out if f.name in flushed.left]
+                piece = []
+        return []
 
 
-class CommitBatches(Committer):
-    def size_of(self, batch: Source) -> int:
-        return batch.size
+class FileBacklog(Backlog):
+    """The files of a watched folder or glob that have text to commit."""
 
-    def waiting(self, writer: Writer) -> list[Source]:
-        """Return every raw batch, also those of a cancelled job or of a bundle that failed."""
-        return waiting_batches(writer.storage)
-
-
-class CommitFiles(Committer):
-    def __init__(self, writer: Parcel, settings: StreamSettings, source: str) -> None:
+    def __init__(self, writer: Writer, settings: StreamSettings, source: str) -> None:
         super().__init__(writer, settings)
         self._source = source
         self._taken: set[Source] = set()  # so that a file that added nothing is not read again

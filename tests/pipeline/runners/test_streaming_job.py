@@ -18,12 +18,17 @@ from tokenloom.base.errors import Busy, Detached, TokenloomError
 from tokenloom.pipeline import graph, streaming
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.runners.dataflow.state import Submission, settings_digest
-from tokenloom.pipeline.runners.parcel import Parcel
 from tokenloom.pipeline.storage import open_storage
+from tokenloom.pipeline.storage.base import WORK
 from tokenloom.pipeline.streaming.beam import END_OF_TIME, commit_files, commit_messages, submit
 from tokenloom.pipeline.streaming.flush import StreamPolicy
 from tokenloom.pipeline.streaming.settings import StreamSettings
-from tokenloom.pipeline.streaming.sources.messages import Message, waiting_batches, write_batch
+from tokenloom.pipeline.streaming.sources.messages import (
+    Message,
+    flush_batches,
+    waiting_batches,
+    write_batch,
+)
 
 # Without dedup by content, only the ids stand between a redelivery and a repeat.
 QUICK = {"tokenizer": "bytes", "seq_len": 64, "val_fraction": 0, "dedup": "off"}
@@ -57,20 +62,20 @@ def storage(tmp_path):
 
 
 @pytest.fixture
-def run(storage):
+def run(storage, counters_of):
     def run(stream, watched=None, **options):
         settings = StreamSettings(**QUICK | {"flush_every": 600} | options)
         writer = Writer(storage, settings, graph.run_inline, StreamPolicy())
         writer.check()
-        parcel = Parcel.send(storage, writer)
-        with beam.Pipeline(BundleBasedDirectRunner(), PipelineOptions([], streaming=True)) as root:
-            # A drain, in two steps: this runner's timers do not hold the watermark back.
-            stream.advance_watermark_to(END_OF_TIME)
-            events = root | stream.advance_watermark_to_infinity()
-            if watched:
-                commit_files(events, watched, parcel, settings)
-            else:
-                commit_messages(events, parcel, settings)
+        root = beam.Pipeline(BundleBasedDirectRunner(), PipelineOptions([], streaming=True))
+        # A drain, in two steps: this runner's timers do not hold the watermark back.
+        stream.advance_watermark_to(END_OF_TIME)
+        events = root | stream.advance_watermark_to_infinity()
+        if watched:
+            commit_files(events, watched, writer, settings)
+        else:
+            commit_messages(events, writer, settings)
+        run.counters = counters_of(root.run())
         return writer.head
 
     return run
@@ -146,6 +151,68 @@ def test_retried_bundles_that_regroup_lose_and_double_nothing(run, texts_of, mon
     dataset = run(stream.add_elements(list(map(message, range(20, 40)))))
     assert failed == ["write", "commit"]
     assert texts_of(dataset) == texts(*range(40))
+
+
+def test_the_spread_stages_write_the_local_service_s_bytes(
+    run, prose, storage, tmp_path, files_of, monkeypatch
+):
+    options = {"augment": ["typo"], "dedup": "near", "val_fraction": 0.1, "seq_len": 512}
+    documents = prose(1000, words=300)
+    flushes = [list(enumerate(documents)), [(1000, documents[0]), (1001, "text 1001")]]
+    settings = StreamSettings(**QUICK | options)
+    local = Writer(
+        open_storage(str(tmp_path / "local")), settings, graph.run_inline, StreamPolicy()
+    )
+    for flush in flushes:
+        messages = [Message(f"id-{number}", text.encode()) for number, text in flush]
+        flush_batches(local, [write_batch(local.storage, messages)])
+
+    monkeypatch.setattr(graph, "run_inline", None)  # no step runs a job by itself
+    write_batch(storage, [Message(f"id-{n}", text.encode()) for n, text in flushes[0]])
+    stream = flushed(started().add_elements([message(0, documents[0].encode())]))
+    stream = flushed(stream.add_elements([message(n, text.encode()) for n, text in flushes[1]]))
+    dataset = run(stream, **options)
+    assert len(dataset.shards("train")) > 2
+    parts = "train", "val", "index", "rejects", "commits", "delivered", "incoming"
+    assert files_of(storage.root, *parts) == files_of(local.storage.root, *parts)
+    assert [name.split("-")[1] for name in storage.names(WORK)] == ["work/tokenizer"]
+    summary = dataset.summary()
+    assert run.counters == {
+        "documents_read": 1002,
+        "documents_kept": 1001,
+        "dropped_duplicate": 1,
+        "tokens": sum(split["tokens"] for split in summary["splits"].values()),
+        **{f"copies_{outcome}": count for outcome, count in summary["copies"].items()},
+    }
+
+
+def test_a_round_that_another_writer_outruns_is_made_again(run, storage, texts_of, monkeypatch):
+    rivals = [Writer(storage, StreamSettings(**QUICK), graph.run_inline, StreamPolicy())]
+
+    def outrun_then_end(writer, call, end=streaming.rounds.end):
+        while rivals:
+            flush_batches(rivals.pop(), [write_batch(storage, [Message("id-2", b"text 2")])])
+        end(writer, call)
+
+    monkeypatch.setattr(streaming.rounds, "end", outrun_then_end)
+    dataset = run(flushed(started().add_elements([message(1), message(2)])))
+    assert (dataset.version, texts_of(dataset)) == (2, texts(1, 2))
+    assert len(storage.names("train")) == 2 and run.counters["documents_kept"] == 1
+
+
+def test_a_drain_during_a_round_doubles_nothing(run, storage, texts_of):
+    """The drain closes the lane's window, whose batch begins a round by its size."""
+    dataset = run(started().add_elements([message(1)]), flush_bytes=200)
+    assert texts_of(dataset) == texts(1) and run.counters["documents_kept"] == 1
+    assert not waiting_batches(storage) and len(storage.names(WORK)) == 1
+
+
+def test_a_bad_object_holds_up_no_other(run, gcs, texts_of, rejects_of):
+    gcs.put("in/a.jsonl", b'{"text": "text 1"}\n')
+    gcs.put("in/b.jsonl.gz", b"\x1f\x8b\x08 this is no archive")
+    dataset = run(flushed(started().add_elements([0])), "gs://bucket/in")
+    assert texts_of(dataset) == texts(1)
+    assert [reject["reason"] for reject in rejects_of(dataset)] == ["unreadable"]
 
 
 def test_validation_files_go_in_once(run, texts_of, tmp_path, write_jsonl):
@@ -226,11 +293,16 @@ def test_dataflow_gets_one_streaming_job_until_it_is_drained(dataflow, source):
     assert job["type"] in (2, "JOB_TYPE_STREAMING")
 
     parts = model.Pipeline.FromString(dataflow.staged(job)["pipeline.pb"]).components
-    (commit,) = (step for step in parts.transforms.values() if step.unique_name == "Commit")
-    (keyed,) = (parts.pcollections[name] for name in commit.inputs.values())
-    assert keyed.is_bounded == model.IsBounded.UNBOUNDED
-    assert parts.coders[keyed.coder_id].spec.urn == "beam:coder:kv:v1"
-    assert len(model.ParDoPayload.FromString(commit.spec.payload).timer_family_specs) == 2
+    steps = {step.unique_name: step for step in parts.transforms.values()}
+    for name, timers in {"Decide": 2, "Collect for Write": 0, "Commit": 0}.items():
+        (keyed,) = (parts.pcollections[name] for name in steps[name].inputs.values())
+        assert keyed.is_bounded == model.IsBounded.UNBOUNDED
+        assert parts.coders[keyed.coder_id].spec.urn == "beam:coder:kv:v1"
+        payload = model.ParDoPayload.FromString(steps[name].spec.payload)
+        assert payload.state_specs and len(payload.timer_family_specs) == timers
+    for name in "Read", "Write":  # no key holds these to one worker
+        assert not model.ParDoPayload.FromString(steps[name].spec.payload).state_specs
+        assert f"Spread for {name}" in steps
 
     states = iter(["DRAINING", "DRAINING", "DRAINED"])  # `gcloud` returns before the job has ended
     dataflow.on_poll = lambda job: job.update(currentState=f"JOB_STATE_{next(states)}")
@@ -323,4 +395,4 @@ def test_a_streaming_worker_needs_only_what_was_staged(cli, dataflow, tmp_path):
     sent = cli("stream", SUBSCRIPTION, "--out", OUT, *words, "--", *dataflow.options, cwd=user)
     assert "gcloud dataflow jobs drain job-1" in sent.stdout
     worker = dataflow.work(dataflow.jobs[0], tmp_path / "worker", user, action="load")
-    assert (worker.returncode, worker.stdout.split()) == (0, ["Commit"]), worker.stderr
+    assert (worker.returncode, worker.stdout.split()) == (0, ["Decide", "Commit"]), worker.stderr

@@ -81,7 +81,8 @@ def test_a_bucket_gives_the_same_batches_a_window_at_a_time(path, gcs, monkeypat
     monkeypatch.setattr(arrays, "_WINDOW_BYTES", 1)
     batches = read_batches(gcs.upload(path, "data"))
     first = next(batches)
-    assert sum("/train/" in name for method, name in gcs.requests if name in gcs.sent) == 1
+    fetched = sum(size for name, size in gcs.sent.items() if "/train/" in name)
+    assert fetched in Dataset.open(path).blocks("train").sizes
     assert rows_of([first, *batches]) == rows_of(read_batches(path))
 
 
