@@ -12,7 +12,7 @@ import functools
 import logging
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from apache_beam.testing.test_stream import TestStream
 from measuring import machine, verdict
 
 from tokenloom.pipeline import graph
+from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.runners.beam import beam, options_from
 from tokenloom.pipeline.storage import open_storage
@@ -32,13 +33,14 @@ from tokenloom.pipeline.streaming import beam as streaming
 from tokenloom.pipeline.streaming import rounds
 from tokenloom.pipeline.streaming.flush import StreamPolicy
 from tokenloom.pipeline.streaming.settings import StreamSettings
-from tokenloom.pipeline.streaming.sources.messages import Message, write_batch
+from tokenloom.pipeline.streaming.sources.messages import Message, flush_batches, write_batch
 
 SERIAL = ("Decide", "Plan", "Collect", "Commit")
 TARGET = 0.2
 HOUR = 3600
+_FIRST = 100
 
-seconds: Counter[str] = Counter()
+seconds: defaultdict[str, float] = defaultdict(float)
 
 
 @contextlib.contextmanager
@@ -47,7 +49,7 @@ def timing(step: str) -> Iterator[None]:
     try:
         yield
     finally:
-        seconds[step] += time.process_time() - began  # type: ignore[assignment]
+        seconds[step] += time.process_time() - began
 
 
 def time_steps() -> None:
@@ -92,7 +94,9 @@ def main() -> None:
     time_steps()
     with tempfile.TemporaryDirectory() as out:
         writer = Writer(open_storage(out), settings, graph.run_inline, StreamPolicy())
-        writer.check()
+        # A first commit takes all that waits, and a running job's take --flush-bytes at a time.
+        first = [Message(str(at), b"Message %d." % at) for at in range(_FIRST)]
+        flush_batches(writer, [write_batch(writer.storage, first)])
         receive(texts, arguments.passes, writer, settings)
         events = (
             TestStream()
@@ -104,10 +108,10 @@ def main() -> None:
         )
         with beam.Pipeline(BundleBasedDirectRunner(), options_from([], streaming=True)) as root:
             streaming.commit_messages(root | events, writer, settings)
-        assert (head := writer.head)
-        read = head.summary()["documents_read"]
+        head = Dataset.open(out)
+        read = head.summary()["documents_read"] - _FIRST
         assert read == len(texts) * arguments.passes + 1
-    print(f"{machine()}\n{read:,} messages in {head.version} commits")
+    print(f"{machine()}\n{read:,} messages in {head.version - 1} commits")
     total = sum(seconds.values())
     for step, taken in seconds.items():
         print(f"{step:12}{taken:6.2f} s {taken / total:6.1%}{' serial' * (step in SERIAL)}")

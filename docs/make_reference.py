@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenloom
+import tokenloom.beam
 from tokenloom.base.errors import listed
 from tokenloom.cli.commands import COMMANDS, parser_for
 from tokenloom.recipe.keys import OWN_KEYS, SECTIONS
@@ -68,9 +69,9 @@ _PYTHON = """\
 ## Python
 
 This section is the whole public API, and later releases keep it working. Nothing else is promised:
-no submodule of `tokenloom`, no other attribute, and no wording of a message. Results are frozen,
-and may gain fields. The models are also Keras models, whose `compile`, `fit`, `evaluate`, `predict`
-and `save` are described in [Models](models.md#compile-and-fit).
+no submodule but `tokenloom.beam`, no other attribute, and no wording of a message. Results are
+frozen, and may gain fields. The models are also Keras models, whose `compile`, `fit`, `evaluate`,
+`predict` and `save` are described in [Models](models.md#compile-and-fit).
 """
 
 
@@ -124,6 +125,10 @@ def _python() -> str:
             parts.append(_members(results[name], "its result has"))
         elif call and inspect.isclass(public):
             parts.append(_members(public, "it has"))
+    for name in tokenloom.beam.__all__:
+        public = getattr(tokenloom.beam, name)
+        call = _call(name, public.__init__)
+        parts.append(f"### tokenloom.beam.{name}\n\n```\n{call}\n```\n\n{inspect.getdoc(public)}\n")
     parts += [
         f"### A tokenizer\n\n{inspect.getdoc(TokenizerView)}\n",
         _members(TokenizerView, "it has"),

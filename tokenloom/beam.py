@@ -102,9 +102,5 @@ class WriteDataset(_beam.PTransform):
             )
         return write_dataset(documents, self._out, self._settings)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Beam pickles a transform into the graph, which has no use for a table or a tokenizer."""
-        return vars(self) | {"_settings": None}
-
 
 check_platform()

@@ -68,7 +68,7 @@ def test_recipe_keys_python_names_and_make_targets_exist(page, targets):
         key = re.match(rf"(--set )?((?:{'|'.join(SECTIONS)})\.(?!py\b|yaml\b|log\b)[a-z_]+)", span)
         assert not key or key[2] in KEYS, span
         name = re.match(r"tokenloom\.(?!pipeline|trainer|json)([A-Za-z]\w*)", span)
-        assert not name or name[1] in tokenloom.__all__, span
+        assert not name or name[1] in ("beam", *tokenloom.__all__), span
         target = re.match(r"make ([a-z][a-z0-9-]*)", span)
         assert not target or target[1] in targets, span
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import keras
 
 import tokenloom
+import tokenloom.beam
 from tokenloom.api import PrepareResult
 from tokenloom.cli.commands import COMMANDS, parser_for
 from tokenloom.pipeline.augment.chain import BUILT_IN
@@ -61,6 +62,9 @@ def python():
         if (public := getattr(tokenloom, name)) is not tokenloom.TokenloomError:
             yield from arguments(name, public)
             yield from members(name, public) if inspect.isclass(public) else ()
+    for name in tokenloom.beam.__all__:
+        yield f"beam.{name}"
+        yield from arguments(f"beam.{name}", getattr(tokenloom.beam, name).__init__)
     for name, kind in RETURNED.items():
         yield from members(name, kind)
     for name, settings in KEYWORDS.items():
@@ -147,7 +151,8 @@ def asks_for_less(line, now):
 
 def test_the_datasets_take_their_options_by_keyword_only():
     """So that their order is never promised."""
-    for function, count in (tokenloom.load_dataset, 1), (tokenloom.text_dataset, 2):
+    counts = {tokenloom.load_dataset: 1, tokenloom.read_batches: 1, tokenloom.text_dataset: 2}
+    for function, count in counts.items():
         kinds = [p.kind for p in inspect.signature(function).parameters.values()]
         assert set(kinds[count:]) == {inspect.Parameter.KEYWORD_ONLY}
 

@@ -4,7 +4,7 @@ The batches are those of `reader.py`, which describes them.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -63,7 +63,9 @@ def read_batches(
     dataset.check_sizes()
     blocks, shuffles = blocks_of(dataset, split), split == "train"
     total = int(blocks.rows.sum())
-    order = np.random.default_rng(seed).permutation(len(blocks)) if shuffles else range(len(blocks))
+    order = np.arange(len(blocks))
+    if shuffles:
+        np.random.default_rng(seed).shuffle(order)
     spans = _spans(blocks, order, total * rank // world_size, total * (rank + 1) // world_size)
     rng = np.random.default_rng([seed, rank, world_size])
 
@@ -97,9 +99,7 @@ def blocks_of(dataset: Dataset, split: str) -> BlockTable:
     return blocks
 
 
-def _spans(
-    blocks: BlockTable, order: Sequence[int] | NDArray[np.int64], first: int, end: int
-) -> Iterator[_Span]:
+def _spans(blocks: BlockTable, order: NDArray[np.int64], first: int, end: int) -> Iterator[_Span]:
     """Find the rows `first:end` of the blocks in this order, so that a rank reads only its own."""
     counts = blocks.rows[order].astype(np.int64)
     before = np.cumsum(counts) - counts

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import zipfile
-from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlparse
@@ -156,18 +155,3 @@ def dataflow(gcs, monkeypatch):
     yield service
     service.shutdown()
     service.server_close()
-
-
-@pytest.fixture(scope="session")
-def counters_of():
-    """The totals of our Beam counters in a pipeline's result, by name."""
-
-    def totals(result):
-        result.wait_until_finish()
-        found = Counter()
-        for counter in result.metrics().query()["counters"]:
-            if counter.key.metric.namespace == "tokenloom":
-                found[counter.key.metric.name] += counter.committed
-        return dict(found)
-
-    return totals

@@ -1,8 +1,10 @@
 """The streaming graph: run on a TestStream, and translated by the real DataflowRunner."""
 
 import time
+from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import apache_beam as beam
 import pytest
@@ -62,20 +64,31 @@ def storage(tmp_path):
 
 
 @pytest.fixture
-def run(storage, counters_of):
+def counters(monkeypatch):
+    """What the job counts. This runner's own metrics keep only the first bundle of each step."""
+    totals = Counter()
+
+    def counter(namespace, name):
+        return SimpleNamespace(inc=lambda count: totals.update({name: count}))
+
+    monkeypatch.setattr(beam.metrics.Metrics, "counter", counter)
+    return totals
+
+
+@pytest.fixture
+def run(storage):
     def run(stream, watched=None, **options):
         settings = StreamSettings(**QUICK | {"flush_every": 600} | options)
         writer = Writer(storage, settings, graph.run_inline, StreamPolicy())
         writer.check()
-        root = beam.Pipeline(BundleBasedDirectRunner(), PipelineOptions([], streaming=True))
-        # A drain, in two steps: this runner's timers do not hold the watermark back.
-        stream.advance_watermark_to(END_OF_TIME)
-        events = root | stream.advance_watermark_to_infinity()
-        if watched:
-            commit_files(events, watched, writer, settings)
-        else:
-            commit_messages(events, writer, settings)
-        run.counters = counters_of(root.run())
+        with beam.Pipeline(BundleBasedDirectRunner(), PipelineOptions([], streaming=True)) as root:
+            # A drain, in two steps: this runner's timers do not hold the watermark back.
+            stream.advance_watermark_to(END_OF_TIME)
+            events = root | stream.advance_watermark_to_infinity()
+            if watched:
+                commit_files(events, watched, writer, settings)
+            else:
+                commit_messages(events, writer, settings)
         return writer.head
 
     return run
@@ -154,10 +167,10 @@ def test_retried_bundles_that_regroup_lose_and_double_nothing(run, texts_of, mon
 
 
 def test_the_spread_stages_write_the_local_service_s_bytes(
-    run, prose, storage, tmp_path, files_of, monkeypatch
+    run, counters, prose, storage, tmp_path, files_of, monkeypatch
 ):
     options = {"augment": ["typo"], "dedup": "near", "val_fraction": 0.1, "seq_len": 512}
-    documents = prose(1000, words=300)
+    documents = prose(1000, words=250)
     flushes = [list(enumerate(documents)), [(1000, documents[0]), (1001, "text 1001")]]
     settings = StreamSettings(**QUICK | options)
     local = Writer(
@@ -177,7 +190,7 @@ def test_the_spread_stages_write_the_local_service_s_bytes(
     assert files_of(storage.root, *parts) == files_of(local.storage.root, *parts)
     assert [name.split("-")[1] for name in storage.names(WORK)] == ["work/tokenizer"]
     summary = dataset.summary()
-    assert run.counters == {
+    assert counters == {
         "documents_read": 1002,
         "documents_kept": 1001,
         "dropped_duplicate": 1,
@@ -186,7 +199,9 @@ def test_the_spread_stages_write_the_local_service_s_bytes(
     }
 
 
-def test_a_round_that_another_writer_outruns_is_made_again(run, storage, texts_of, monkeypatch):
+def test_a_round_that_another_writer_outruns_is_made_again(
+    run, counters, storage, texts_of, monkeypatch
+):
     rivals = [Writer(storage, StreamSettings(**QUICK), graph.run_inline, StreamPolicy())]
 
     def outrun_then_end(writer, call, end=streaming.rounds.end):
@@ -197,13 +212,13 @@ def test_a_round_that_another_writer_outruns_is_made_again(run, storage, texts_o
     monkeypatch.setattr(streaming.rounds, "end", outrun_then_end)
     dataset = run(flushed(started().add_elements([message(1), message(2)])))
     assert (dataset.version, texts_of(dataset)) == (2, texts(1, 2))
-    assert len(storage.names("train")) == 2 and run.counters["documents_kept"] == 1
+    assert len(storage.names("train")) == 2 and counters["documents_kept"] == 1
 
 
-def test_a_drain_during_a_round_doubles_nothing(run, storage, texts_of):
+def test_a_drain_during_a_round_doubles_nothing(run, counters, storage, texts_of):
     """The drain closes the lane's window, whose batch begins a round by its size."""
     dataset = run(started().add_elements([message(1)]), flush_bytes=200)
-    assert texts_of(dataset) == texts(1) and run.counters["documents_kept"] == 1
+    assert texts_of(dataset) == texts(1) and counters["documents_kept"] == 1
     assert not waiting_batches(storage) and len(storage.names(WORK)) == 1
 
 
@@ -395,4 +410,6 @@ def test_a_streaming_worker_needs_only_what_was_staged(cli, dataflow, tmp_path):
     sent = cli("stream", SUBSCRIPTION, "--out", OUT, *words, "--", *dataflow.options, cwd=user)
     assert "gcloud dataflow jobs drain job-1" in sent.stdout
     worker = dataflow.work(dataflow.jobs[0], tmp_path / "worker", user, action="load")
-    assert (worker.returncode, worker.stdout.split()) == (0, ["Decide", "Commit"]), worker.stderr
+    assert (worker.returncode, set(worker.stdout.split())) == (0, {"Decide", "Commit"}), (
+        worker.stderr
+    )

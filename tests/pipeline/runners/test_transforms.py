@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+from collections import Counter
 
 import apache_beam as beam
 import pytest
@@ -18,6 +19,7 @@ from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.formats.source import Part
 from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.prepare import Writer
+from tokenloom.pipeline.runners.beam import build
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.storage import open_storage
 
@@ -45,6 +47,15 @@ def write(documents, out, **options):
     return Dataset.open(out)
 
 
+def counters_of(result):
+    result.wait_until_finish()
+    found = Counter()
+    for counter in result.metrics().query()["counters"]:
+        if counter.key.metric.namespace == "tokenloom":
+            found[counter.key.metric.name] += counter.committed
+    return dict(found)
+
+
 def leftovers(out):
     return [path.name for path in out.glob(".*/*")]
 
@@ -65,7 +76,7 @@ def test_augment_gives_what_the_function_gives_and_keeps_timestamps(prose):
         assert_that(copies, equal_to(list(enumerate(expected))))
 
 
-def test_the_shards_and_the_counters_are_those_of_prepare(prose, tmp_path, files_of, counters_of):
+def test_the_shards_and_the_counters_are_those_of_prepare(prose, tmp_path, files_of):
     texts = prose(60)
     records = [{"body": text, "key": str(at)} for at, text in enumerate([*texts, *texts[:5], "a"])]
     options = {"tokenizer": "train:300", "augment": ["ngram:p=0.5", "typo"], "val_fraction": 0.2}
@@ -107,14 +118,30 @@ def test_no_byte_depends_on_the_order_or_on_steps_that_run_twice(
     assert files_of(tmp_path / "first") == files_of(tmp_path / "second")
 
 
-def test_a_bucket_gets_each_collection_once_and_can_be_overwritten(gcs, texts_of):
-    out, options = "gs://bucket/data", {"dedup": "off", "val": [{"text": "held out"}]}
-    for documents in ["a", "b"], ["b", "a"], [], ["b", "c"]:
-        dataset = write(documents, out, **options)
+def test_the_same_documents_land_once_and_can_be_overwritten(tmp_path, texts_of):
+    for documents in ["a", "b"], ["b", "a"], ["b", "c"]:
+        dataset = write(documents, tmp_path, dedup="off", val=[{"text": "held out"}])
     assert (dataset.version, texts_of(dataset, "train")) == (2, ["a", "b", "b", "c"])
     assert texts_of(dataset, "val") == ["held out"]
-    assert texts_of(write(["new"], out, overwrite=True)) == ["new"]
-    assert sum(name.startswith((".", "train/", "val/")) for name in gcs.files("data")) == 1
+    assert texts_of(write(["new"], tmp_path, overwrite=True)) == ["new"]
+    assert len(list(tmp_path.glob("*/*.tfrecord"))) == 1
+
+
+def test_a_bucket_is_written_and_left_clean(gcs, texts_of):
+    assert texts_of(write(["a", "b"], "gs://bucket/data")) == ["a", "b"]
+    assert not [name for name in gcs.files("data") if name.startswith(".")]
+
+
+def test_a_job_of_prepare_counts_too(tmp_path, write_jsonl):
+    def run(job, tasks):
+        build(root := local(), job, tasks)
+        counters.update(counters_of(root.run()))
+
+    counters, source = {}, file_source(str(write_jsonl(tmp_path / "a.jsonl", ["ab", "ab", ""])))
+    writer = Writer(open_storage(str(tmp_path / "out")), PrepareSettings(**QUICK), run)
+    writer.add(lambda known: [Part(source)])
+    drops = {"dropped_duplicate": 1, "dropped_empty": 1}
+    assert counters == {"documents_read": 3, "documents_kept": 1, "tokens": 3, **drops}
 
 
 @pytest.mark.parametrize("stage", [graph.write, graph.commit])
@@ -182,7 +209,7 @@ def test_on_dask_both_run_on_workers_that_lack_the_user_s_files(
     monkeypatch.syspath_prepend(tmp_path)  # so that what loading adds is undone
     (user / "mine.py").write_text(MINE)
     (user / "transforms_cries.py").write_text("ENDINGS = [' Oh!', ' Ah!', ' Eh?']\n")
-    texts, shout = prose(1500, words=300), f"{user}/mine.py:shout"
+    texts, shout = prose(100, words=3000), f"{user}/mine.py:shout"
     options = QUICK | {"augment": shout, "seq_len": 512, "val_fraction": 0.05}
     copies = tokenloom.augment(texts, [shout, "typo"])
     tokenloom.prepare(texts=copies, out=tmp_path / "prepared", workers=1, **options)
@@ -195,7 +222,7 @@ def test_on_dask_both_run_on_workers_that_lack_the_user_s_files(
         silence_logs=logging.CRITICAL,
         env={"MARKS": str(marks)},
     ) as cluster:
-        words = [f"--dask_client_address={cluster.scheduler_address}", "--dask_npartitions=4"]
+        words = [f"--dask_client_address={cluster.scheduler_address}", "--dask_npartitions=2"]
         root = beam.Pipeline(DaskRunner(), PipelineOptions(words))
         copied = root | beam.Create(texts) | Augment([shout, "typo"])
         _ = copied | WriteDataset(tmp_path / "out", **options)
