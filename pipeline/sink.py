@@ -69,7 +69,7 @@ class Note:
     """What the last two steps need to know."""
 
     files: Sequence[Source] = ()
-    is_outrun: bool = False  # another writer has taken the commit's number
+    is_outrun: bool = False  # another writer has taken the commit's number, or swept its files
     mistake: dict[str, Any] | None = None  # the fields of an error that would come again
 
     @property
@@ -153,7 +153,7 @@ def _sorted_file(group: Any, storage: Storage) -> Source:
 def _decide(found: list[Any], parcel: Parcel) -> list[Keyed]:
     """Make the job. The files are named after all documents, so the same ones are read once."""
     files = sorted(filter(None, found), key=lambda file: file.name)
-    whole = xxh3_64_hexdigest(" ".join(file.path.rpartition("/")[2] for file in files).encode())
+    whole = xxh3_64_hexdigest(" ".join(map(_scratch_name, files)).encode())
     files = [replace(file, name=f"<beam-{whole}>/{file.name}") for file in files]
     outputs: list[Any] = [Note(files)]
     with parcel.opened() as request:
@@ -210,7 +210,7 @@ def _outputs(job: Job, stage: Callable[[Job, Any], Iterable[Any]], elements: Any
 def _ending(job: Job, error: Exception) -> Note:
     # The winner of a race deletes the scratch files that the loser is using.
     has_lost = not job.settings.overwrite and job.storage.exists(commit_name(job.number))
-    if has_lost or isinstance(error, Conflict):
+    if has_lost or isinstance(error, Conflict | FileNotFoundError):
         return Note(is_outrun=True)
     return _noted(error, job.settings)
 
@@ -229,10 +229,24 @@ def _retry(group: Any, parcel: Parcel) -> list[Note]:
         notes = [note for note in notes if not note.ends_job]
         with parcel.opened() as request:
             try:
-                request.writer.add(partial(request.unread, _files_of(notes)))
+                request.writer.add(partial(_still_there, request, _files_of(notes)))
             except TokenloomError as error:
                 notes.append(_noted(error, request.writer.settings))
     return notes
+
+
+def _still_there(
+    request: Request, files: list[Source], known: Mapping[str, Position]
+) -> list[Part]:
+    storage = request.writer.storage
+    names = [_scratch_name(file) for file in files if file.name not in known]
+    if len(storage.sizes(names)) < len(names):
+        raise TokenloomError(
+            f"another job on {storage.root} has deleted this pipeline's scratch files, so nothing "
+            "was committed.",
+            advice="Run the pipeline again.",
+        )
+    return request.unread(files, known)
 
 
 def _tidy(notes: list[Any], parcel: Parcel) -> str:
@@ -247,13 +261,16 @@ def _tidy(notes: list[Any], parcel: Parcel) -> str:
             next_number = max(housekeeping.commit_numbers(storage), default=0) + 1
             housekeeping.clear_scratch(storage, version=next_number)
         housekeeping.sweep(storage)
-        names = [f"{WORK}/{file.path.rpartition('/')[2]}" for file in _files_of(notes)]
         if storage.exists(WORK):  # `sweep` spares them while another job is alive
-            storage.each(storage.delete, names)
+            storage.each(storage.delete, map(_scratch_name, _files_of(notes)))
         outcome.clear(storage)
     if mistake is not None:
         raise TokenloomError.from_fields(mistake)
     return storage.root
+
+
+def _scratch_name(file: Source) -> str:
+    return f"{WORK}/{file.path.rpartition('/')[2]}"
 
 
 def _files_of(notes: Iterable[Note]) -> list[Source]:

@@ -164,6 +164,17 @@ def test_a_job_that_another_writer_outruns_is_made_again(
     assert len(list(out.glob("train/*"))) == 3 and not leftovers(out)
 
 
+def test_a_job_whose_files_were_swept_says_so_and_commits_nothing(tmp_path, monkeypatch):
+    def sweep_then_decide(found, parcel, decide=sink._decide):
+        parcel.storage.clear_work()
+        return decide(found, parcel)
+
+    monkeypatch.setattr(sink, "_decide", sweep_then_decide)
+    with pytest.raises(Exception, match="has deleted this pipeline's scratch files"):
+        write(["a"], tmp_path)
+    assert not list(tmp_path.rglob("*.*"))
+
+
 @pytest.mark.parametrize(
     ("documents", "options", "cause"),
     [
