@@ -50,11 +50,8 @@ def run_until(last: str, job: Job, tasks: list[Task]) -> list[Any]:
     """Run the stages up to this one as plain calls, and return its output."""
     elements: list[Any] = list(tasks)
     for stage in stages(job):
-        if stage.takes == "group":
-            elements = group_by_key(elements)
-        elif stage.takes == "all":
-            elements = [elements]
-        elements = [output for element in elements for output in stage.function(job, element)]
+        inputs = inputs_of(stage.takes, elements)
+        elements = [output for element in inputs for output in stage.function(job, element)]
         if stage.name == last:
             break
     return elements
@@ -63,6 +60,13 @@ def run_until(last: str, job: Job, tasks: list[Task]) -> list[Any]:
 def run_inline(job: Job, tasks: list[Task]) -> None:
     """Run the whole job, for a caller that is itself a step of a Beam pipeline."""
     run_until("Commit", job, tasks)
+
+
+def inputs_of(takes: str, outputs: list[Any]) -> list[Any]:
+    """Return what each call of a stage gets, given all outputs of the stage before."""
+    if takes == "group":
+        return group_by_key(outputs)
+    return [outputs] if takes == "all" else outputs
 
 
 def group_by_key(pairs: Iterable[tuple[int, Any]]) -> list[tuple[int, list[Any]]]:

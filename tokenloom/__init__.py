@@ -1,7 +1,7 @@
 """From raw text to a GPT-2 you can trust.
 
-The names in `__all__` are the whole public API. Each is imported on first use, because
-Beam and TensorFlow take seconds to load.
+The names in `__all__` and those of `tokenloom.beam` are the whole public API. Each is imported on
+first use, because Beam and TensorFlow take seconds to load.
 """
 
 from importlib import import_module
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenloom.api import augment, evaluate, prepare, text_dataset, train
     from tokenloom.base.errors import TokenloomError
+    from tokenloom.trainer.data.arrays import read_batches
     from tokenloom.trainer.data.reader import load_dataset
     from tokenloom.trainer.keras_api.models import GPT2, GPT2Classifier, Llama
     from tokenloom.trainer.model.config import GPT2Config
@@ -24,6 +25,7 @@ __all__ = [
     "evaluate",
     "load_dataset",
     "prepare",
+    "read_batches",
     "text_dataset",
     "train",
 ]
@@ -38,12 +40,15 @@ _HOMES = {
     "evaluate": "api",
     "load_dataset": "trainer.data.reader",
     "prepare": "api",
+    "read_batches": "trainer.data.arrays",
     "text_dataset": "api",
     "train": "api",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "beam":  # it is not in `__all__`, where `import *` would hide the caller's own
+        return import_module("tokenloom.beam")
     if name not in _HOMES:
         raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
     if name != "TokenloomError":  # which a caller needs, to catch the refusal

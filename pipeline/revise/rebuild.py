@@ -86,6 +86,7 @@ def rebuild(
         dataset, storage = dataset.refreshed(), dataset.storage
         settings, recorded = _settings(dataset, changes)
         check([], staging := storage.path(STAGING), settings)
+        # This refuses a dataset that a Dataflow job is writing.
         runners.rejoin(storage, replace(settings, runner="local", beam_options=()), set())
         bounds = sorted({0, dataset.version, *(cut for cut in cuts() if cut < dataset.version)})
         groups = [dataset.only([[before + 1, last]]) for before, last in pairwise(bounds)]

@@ -14,6 +14,7 @@ import orjson
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy
+from tokenloom.base.progress import warn
 from tokenloom.pipeline.dataset import (
     Commit,
     Dataset,
@@ -28,6 +29,7 @@ from tokenloom.pipeline.dataset import (
 )
 from tokenloom.pipeline.dataset.revisions import UNDER_WAY, Ranges, Revision
 from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, commit_name
+from tokenloom.pipeline.runners import outcome
 from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import WORK, Storage
 
@@ -134,7 +136,14 @@ def _finish(dataset: Dataset) -> None:
         _follow_revisions(dataset)
     # A killed job's staged input has no commit's number, so only the lock tells that it is stale.
     names = storage.names(WORK)
-    if is_quiet and not (names and all("/tokenizer-" in name for name in names)):
+    has_text = not all("/tokenizer-" in name for name in names)
+    if storage.names(outcome.FOLDER):  # such a job holds no lock
+        if has_text:
+            warn(
+                f"a job on a cluster is writing {storage.root}, or was killed. Its scratch files "
+                f"are left alone. If it has ended, delete {WORK} and {outcome.FOLDER} there."
+            )
+    elif is_quiet and (has_text or not names):
         with contextlib.suppress(Busy), storage.lock():
             storage.clear_work()
 

@@ -35,8 +35,8 @@ def test_a_message_is_set_aside_with_its_text_and_without_its_copies(writer, opt
     assert one.head.commits.total("copies") == {"kept": 8, "unchanged": 8}
     assert sum(shard.documents for commit in one.head.commits for shard in commit.shards) == 10
     details = dict(reversed(reject["detail"].split("\n")) for reject in rejects_of(one.head))
-    assert details.keys() == {"bad", "flaky", "number"}
-    assert details["bad"].endswith("shout raised ValueError: not this one")
+    assert details.keys() == {f"message {text}: {text}" for text in ("bad", "flaky", "number")}
+    assert details["message bad: bad"].endswith("shout raised ValueError: not this one")
     one.head.verify()
 
 
