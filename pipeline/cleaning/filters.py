@@ -55,7 +55,7 @@ def apply_user_filter(
     If `tolerant`, a document on which it raises is rejected, and the job goes on.
     """
     keeps, unwanted, failures = code.load(), list[str](), list[str]()
-    for text, line in zip(batch.texts, batch.lines, strict=True):
+    for text, line, id in zip(batch.texts, batch.lines, batch.ids, strict=True):
         try:
             unwanted.append("" if keeps(text) else code.name)
             failures.append("")
@@ -68,6 +68,7 @@ def apply_user_filter(
                 raise blame(code.name, f"on {part.source.name}", error) from error
             cause = f"{code.name} raised {type(error).__name__}: {error}"
             # A message is deleted once it is read, so rejects/ will hold its only copy.
-            failures.append(f"{cause}\n{text}" if part.source.is_transient else cause)
+            quote = f"\nmessage {id}: {text}"  # `remove --id` looks for this
+            failures.append(cause + quote * part.source.is_transient)
     batch.drop_where(failures, MALFORMED)
     batch.drop_where(unwanted, "filtered")

@@ -81,7 +81,7 @@ class _Removal:
     def find(self, dataset: Dataset) -> Found:
         found, commits = Found(), list(dataset.commits)
         new = [(c.number, s) for c in commits for s in c.shards if s not in self._chosen]
-        with Progress("Searching", len(new) * (len(self._chosen) == 0), "shards") as progress:
+        with Progress("Searching", len(new), "shards") as progress:
             for number, shard in new:
                 self._chosen[shard] = self._selection.in_shard(dataset, number, shard)
                 progress.advance()
@@ -97,6 +97,7 @@ class _Removal:
                 found.waiting += self._selection.in_batch(dataset, batch, set(self._hashes))
             except FileNotFoundError:  # the stream has just committed it
                 continue
+        self._hashes |= {one.hash: one for one in found.waiting}  # the next search finds repeats
         for commit in commits:
             for name in commit.rejects:
                 if name not in self._scrubbed:
@@ -119,7 +120,6 @@ class _Removal:
 
     def draft(self, dataset: Dataset, found: Found) -> Draft:
         draft, commits = Draft(dataset), list(dataset.commits)
-        self._hashes |= {one.hash: one for one in found.waiting}
         holding = {shard: self._held_by(dataset, shard) for shard in dataset.shards()}
         trained = [
             c.number for c in commits if any(s.split == "train" and holding[s] for s in c.shards)
@@ -134,7 +134,7 @@ class _Removal:
         merged = (span for revision in dataset.revisions for span in revision.merged)
         spans = [range(first, last) for first, last in merged if last in set(trained)]
         draft.tainted = ranges(set(trained).union(*spans))
-        with Progress("Removing", len(holding) * (not self._edited), "shards") as progress:
+        with Progress("Removing", len(holding), "shards") as progress:
             for commit in commits:
                 edits = {}
                 for shard in commit.shards:

@@ -1,5 +1,6 @@
 """Finding what `remove` is asked for: among the documents, the waiting messages and the rejects."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tokenloom.base.errors import TokenloomError
+from tokenloom.pipeline.cleaning.masking import MASKS
 from tokenloom.pipeline.dataset import Dataset, Shard, index
 from tokenloom.pipeline.dataset.commits import rows_of
 from tokenloom.pipeline.dataset.contents import Contents
@@ -19,6 +21,9 @@ from tokenloom.pipeline.formats.source import Notes, Source
 from tokenloom.pipeline.revise.originals import originals_of, texts_of
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.pipeline.storage.base import scheme
+from tokenloom.pipeline.text.normalization import normalize
+
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')  # of JSON
 
 
 class Chosen(NamedTuple):
@@ -110,8 +115,9 @@ class Selection:
         settings = ReadSettings(**{k: stored[k] for k in ReadSettings.names() if k in stored})
         for documents in batch.batches(settings, Notes()):
             for text, line, id in zip(documents.texts, documents.lines, documents.ids, strict=True):
-                hash = xxh3_128_digest(text.encode(errors="replace"))
-                if hash in hashes or self._has("", id, text):
+                cleaned = _as_it_would_be_kept(text, stored)
+                hash = xxh3_128_digest(cleaned.encode(errors="replace"))
+                if hash in hashes or any(self._has("", id, one) for one in {text, cleaned}):
                     yield Chosen(hash, batch.name, line, id)
             for line, _, detail in documents.drops:
                 if self.is_quoted_in(0, {"source": "", "detail": detail}):
@@ -119,18 +125,34 @@ class Selection:
 
     def is_quoted_in(self, number: int, reject: dict[str, Any]) -> bool:
         """Whether a reject of commit `number` may quote what is selected, as of a bad message."""
-        if not (detail := reject.get("detail")):
-            return False
+        if not (detail := reject.get("detail")) or reject.get("reason") == "filtered":
+            return False  # the detail of that is the filter's name
         # Where an id stands in a message that cannot be parsed is unknown, so any word may be it.
         message = detail.partition("\n")[2]
-        words = [*re.findall(r"\Amessage (.*?): ", message), *re.findall(r'[^\s",:{}]+', message)]
-        words += re.findall(r'"([^"]*)"', message)
-        content = message.partition(": ")[2]
+        heads = list(re.finditer(r"(?m)^message (.*?): ", message))  # an error may have more lines
+        words = [*(head[1] for head in heads), *re.findall(r'[^\s",:{}]+', message)]
+        strings = list(map(_unescaped, re.findall(r'"((?:[^"\\]|\\.)*)"?', message)))
+        words += [*re.findall(r'"([^"]*)"', message), *strings]
+        texts = detail, _unescaped(detail), *(message[head.end() :] for head in heads[:1]), *strings
         return (
             number in self.commits
             or any(map(self._id.match, words))
-            or any(self._has(reject["source"], None, text) for text in (detail, content))
+            or any(self._has(reject["source"], None, text) for text in texts)
         )
+
+
+def _as_it_would_be_kept(text: str, settings: dict[str, Any]) -> str:
+    """The dataset knows a text by its hash after cleaning."""
+    if form := settings.get("normalize"):
+        text = normalize(form, text)
+    for kind, mask in MASKS.items():
+        if kind in settings.get("mask", ()):
+            text = mask(text)
+    return text
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPES.sub(lambda match: json.loads(f'"{match[0]}"'), text)
 
 
 def _any_of(patterns: list[str]) -> re.Pattern[str]:

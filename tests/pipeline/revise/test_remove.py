@@ -173,20 +173,64 @@ def test_a_stream_s_waiting_messages_and_rejects_lose_the_text(tmp_path, revise,
     assert files_holding(tmp_path) == []
 
 
+@pytest.fixture
+def stream(tmp_path):
+    """Open a stream's writer that masks, with one commit, and return what sends and flushes."""
+    settings = StreamSettings(tokenizer="bytes", val_fraction=0, id_field="id", mask="email")
+    with open_writer(str(tmp_path / "out"), settings, policy=StreamPolicy()) as writer:
+
+        def send(*contents, flush=True):
+            batch = [messages.Message(f"m{hash(data)}", data.encode()) for data in contents]
+            messages.write_batch(writer.storage, batch)
+            if flush:
+                messages.flush_batches(writer, messages.waiting_batches(writer.storage))
+
+        send(lines("first", ["one"]))
+        yield send
+
+
+def test_a_waiting_message_is_known_by_its_cleaned_text(tmp_path, stream, revise):
+    old, new = f"{MARK} a@example.org", f"{MARK} new b@example.org"
+    stream(lines("acme", [old]))
+    stream(lines("c", [old]), lines("acme", [new]), lines("d", [new]), flush=False)
+    revise("remove", "--id", "acme-*")
+    assert files_holding(tmp_path) == []
+    stream(lines("e", [new]))
+    assert files_holding(tmp_path) == []
+
+
+@pytest.mark.parametrize("words", [("--id", "müller-*"), ("--matching", f"^{MARK}\\sMüller")])
+@pytest.mark.parametrize("end", [None, -3], ids=["whole", "cut"])
+def test_a_rejected_message_is_searched_without_its_escapes(tmp_path, stream, revise, words, end):
+    stream(json.dumps({"id": "müller-1", "body": f"{MARK}\nMüller wrote"})[:end])
+    assert files_holding(tmp_path)
+    revise("remove", *words)
+    assert files_holding(tmp_path) == []
+
+
+def test_a_filter_s_name_is_no_quote(customers, revise, capsys):
+    customers(filter=lambda text: len(text) < 100 or MARK not in text)
+    assert revise("remove", "--source", "acme").summary()["dropped"]["filtered"]
+    assert "reject" not in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "words", [("--id", "acme inc-*"), ("--matching", f"^{MARK}"), ("--commit", 2)]
 )
-def test_a_message_that_an_augmenter_failed_on_loses_its_text(tmp_path, revise, words):
-    def picky(text, rng):
-        return {"one": "two"}[text]
+@pytest.mark.parametrize("role, reason", [("augment", "augmenter_failed"), ("filter", "malformed")])
+def test_a_message_that_user_code_failed_on_loses_its_text(tmp_path, revise, words, role, reason):
+    def picky(text, rng=None):
+        if text != "one":
+            raise ValueError("it says\ntwo lines")
+        return "two"
 
-    settings = StreamSettings(tokenizer="bytes", val_fraction=0, id_field="id", augment=picky)
+    settings = StreamSettings(tokenizer="bytes", val_fraction=0, id_field="id", **{role: picky})
     with open_writer(str(tmp_path / "out"), settings, policy=StreamPolicy()) as writer:
         for name, text in ("b", "one"), ("acme inc", MARK):
             message = messages.Message(name[0], lines(name, [text]).encode())
             messages.flush_batches(writer, [messages.write_batch(writer.storage, [message])])
     assert [path.parent.name for path in files_holding(tmp_path)] == ["rejects"]
-    assert revise("remove", *words).summary()["dropped"] == {"augmenter_failed": 1}
+    assert revise("remove", *words).summary()["dropped"] == {reason: 1}
     assert files_holding(tmp_path) == []
 
 
