@@ -40,8 +40,10 @@ _REPORT = "report.html"  # it quotes documents
 @contextlib.contextmanager
 def revising(path: str) -> Iterator[Dataset]:
     """Keep other revisions out, and open the dataset. Jobs that add text may go on."""
-    Dataset.open(path)  # this refuses what is no dataset, before anything is written
+    before = Dataset.open(path)  # this refuses what is no dataset, before anything is written
     storage = absolute_storage(path)
+    # In a bucket, a revision whose deleting failed leaves no folder to tell of it.
+    may_be_unfinished = storage.is_remote or storage.exists(UNDER_WAY)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(absolute_storage(storage.path(UNDER_WAY)).lock())
@@ -54,7 +56,10 @@ def revising(path: str) -> Iterator[Dataset]:
             yield _opened(storage)
         finally:
             _discard_staging(storage)
-            _finish(_opened(storage))
+            after = _opened(storage)
+            if after.revised_since(0 if may_be_unfinished else before.version):
+                storage.delete(_REPORT)
+            _finish(after)
             stack.close()
             if not storage.is_remote:
                 housekeeping.delete_folder(storage, UNDER_WAY)
@@ -150,7 +155,6 @@ def _finish(dataset: Dataset) -> None:
 
 def _follow_revisions(dataset: Dataset) -> None:
     storage = dataset.storage
-    storage.delete(_REPORT)
     if dataset.frozen(NGRAM) != NGRAM or not dataset.manifest.ngram_checksum:
         storage.delete(NGRAM)
     if storage.exists(rewrites.FOLDER):

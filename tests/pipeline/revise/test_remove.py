@@ -289,6 +289,17 @@ def test_it_shows_and_asks(customers, refusal, monkeypatch, capsys):
     assert Dataset.open(path).version == 4
 
 
+def test_a_newer_report_stays_if_nothing_is_removed(customers, revise, tmp_path):
+    customers()
+    revise("remove", "--id", "acme-0")
+    (report := tmp_path / "out/report.html").write_text("made since")
+    revise("remove", "--id", "nobody")
+    assert report.exists()
+    (tmp_path / "out" / transaction.UNDER_WAY).mkdir()  # as a kill leaves it
+    revise("remove", "--id", "nobody")
+    assert not report.exists()
+
+
 def test_mistakes_are_refused(customers, refusal):
     dataset = customers()
     assert "say what to remove" in refusal("remove", "--yes")
