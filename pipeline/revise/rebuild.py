@@ -91,7 +91,8 @@ def rebuild(
         bounds = sorted({0, dataset.version, *(cut for cut in cuts() if cut < dataset.version)})
         groups = [dataset.only([[before + 1, last]]) for before, last in pairwise(bounds)]
         rewrites.copy(storage, absolute_storage(staging))
-        Writer(absolute_storage(staging), settings, _freeze).add(partial(_sample_of, dataset))
+        learner = Writer(absolute_storage(staging), settings, _freeze, _Learning())
+        learner.add(partial(_sample_of, dataset))
         draft = Draft(dataset)
         with runners.LocalRunner() as local:
             run = runners.run if settings.is_remote else local
@@ -115,6 +116,11 @@ def rebuild(
                 advice="Run this again when it has ended.",
             )
     return Dataset.open(path)
+
+
+class _Learning(Policy):
+    def on_no_documents(self, reasons: str, examples: str) -> None:
+        raise TokenloomError(f"these settings leave no text ({reasons}), so nothing was rebuilt.")
 
 
 class _Increments(Policy):

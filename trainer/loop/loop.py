@@ -29,12 +29,13 @@ from tokenloom.trainer.loop.logs import Forecast, Logbook, announce
 from tokenloom.trainer.loop.step import Learner, StepResult
 from tokenloom.trainer.runs import checkpoints, metrics
 from tokenloom.trainer.runs.mirror import WorkingCopy
-from tokenloom.trainer.runs.run import Phase, Run, Start, begin, is_out_of_patience
+from tokenloom.trainer.runs.run import Phase, Revised, Run, Start, begin, is_out_of_patience
 from tokenloom.trainer.settings import TrainSettings
 
 # Starting a reader is slow. To bound its share of the time, --follow waits this many times as long
 # as the last start took before it looks for commits again.
 _PATIENCE = 10
+_REVISION_SECONDS = 10.0  # between two looks for a `remove` or a `rebuild`
 _VALIDATION_TOKENS = 65_536  # how many an evaluation scores by default
 # The default time between checkpoints. An accelerator may take 250 steps in a second or in an hour.
 _CPU_CHECKPOINT_STEPS, _CHECKPOINT_SECONDS = 250, 600.0
@@ -205,6 +206,7 @@ class Loop:
         self._require_finite("the validation loss", self._val_loss or 0.0)
         if scores or self._is_due(settings.log_every):
             self._book.log(self._step, result, scores)
+            self._data.refuse_revised()
         if scores and settings.patience and self._step < self._last_step:
             is_spent = bool(self._copy and is_out_of_patience(self._copy, self._step, settings))
             if self._team.any(is_spent):
@@ -281,7 +283,7 @@ class TrainingData:
         self._learner, self._team, self._run, self._datasets = learner, team, run, list(datasets)
         self._phase: Phase | None = None
         self._batches: DistributedBatches | None = None
-        self._next_look = 0.0
+        self._next_look, self._checked_at = 0.0, time.monotonic()
 
     def is_new_phase(self, step: int) -> bool:
         """Whether the step after `step` needs a new reader."""
@@ -311,6 +313,17 @@ class TrainingData:
             self._learner.strategy, self._team, lambda context: read(context=context)
         )
         return self._batches
+
+    def refuse_revised(self) -> None:
+        """Stop if the run's rows have been removed or rebuilt, since the reader may hold them."""
+        with self._team.together():
+            if self._team.is_chief and time.monotonic() >= self._checked_at + _REVISION_SECONDS:
+                self._checked_at = time.monotonic()
+                try:
+                    self._run.phases[-1].parts([one.refreshed() for one in self._datasets])
+                except (TokenloomError, OSError) as error:
+                    if isinstance(error, Revised):  # any other fault is the reader's to find
+                        raise
 
     def look_again_in(self, seconds: float) -> None:
         """Keep `follow` from looking for new commits for this long."""

@@ -133,7 +133,7 @@ def test_mistakes_are_refused(grown, refusal, revise):
     dataset = grown(augment=lambda text, rng: text.upper())
     assert "Name every augmenter again" in refusal("rebuild", "--seq-len=8")
     assert "Did you mean augment?" in refusal("rebuild", "--unset=augmnet")
-    assert "no documents to keep" in refusal("rebuild", "--unset=augment", "--min-chars=9999")
+    assert "leave no text" in refusal("rebuild", "--unset=augment", "--min-chars=9999")
     assert "is an option of" in refusal("rebuild", "--val-fraction=0.5")
     with open_storage(dataset.path).lock():
         assert "another job is writing" in refusal("rebuild", "--unset=augment")

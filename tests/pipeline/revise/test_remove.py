@@ -285,7 +285,7 @@ def test_it_shows_and_asks(customers, refusal, monkeypatch, capsys):
     assert "Add --yes" in refusal("remove", "--commit", 2)
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     assert main(["remove", path, "--id", "acme-1"]) == main(["remove", path, "--id", "acme-1"]) == 0
-    assert "Nothing in" in capsys.readouterr().out
+    assert "Nothing that matches" in capsys.readouterr().out
     assert Dataset.open(path).version == 4
 
 
@@ -311,17 +311,16 @@ def test_mistakes_are_refused(customers, refusal):
         assert "another remove or rebuild" in refusal("remove", "--commit", 2, "--yes")
 
 
-def test_a_run_says_why_it_cannot_resume(customers, revise, tmp_path):
+def test_a_run_stops_and_says_why_it_cannot_resume(customers, revise, tmp_path, monkeypatch):
+    def remove_meanwhile(targets, logits):
+        if (tmp_path / "run/checkpoints").exists() and not Dataset.open(path).revisions:
+            revise("remove", "--commit", 2)
+        return logits[..., 0]
+
+    monkeypatch.setattr("tokenloom.trainer.loop.loop._REVISION_SECONDS", 0)
     path = customers().path
-    options = {
-        "layers": 1,
-        "heads": 1,
-        "width": 8,
-        "batch_size": 2,
-        "sample_tokens": 0,
-        "debug": True,
-    }
-    tokenloom.train(path, tmp_path / "run", steps=1, **options)
-    revise("remove", "--commit", 2)
-    with pytest.raises(TokenloomError, match=r"commit 4 removed text from it.\n.*--init RUN"):
-        tokenloom.train(path, tmp_path / "run", steps=2, **options)
+    options = {"layers": 1, "heads": 1, "width": 8, "batch_size": 2, "sample_tokens": 0}
+    options |= {"debug": True, "log_every": 1, "checkpoint_every": 1, "metrics": [remove_meanwhile]}
+    for _ in "while training", "on resuming":
+        with pytest.raises(TokenloomError, match=r"commit 4 removed text from it.\n.*--init RUN"):
+            tokenloom.train(path, tmp_path / "run", steps=9, **options)

@@ -50,7 +50,10 @@ def test_every_command_is_listed_and_has_help(command, name):
         ("train d --out r --batchsize 8", "Did you mean --batch-size?"),
         ("train d --output r", "Did you mean --out?"),
         ("train d -o r", "Did you mean --out?"),
-        ("train d --out r --seq_len 8", "--seq-len is an option of prepare, stream and preview."),
+        (
+            "train d --out r --seq_len 8",
+            "--seq-len is an option of prepare, stream, preview and rebuild.",
+        ),
         ("run r.yaml --lr 1", "write --set train.learning_rate=... or"),
         ("generate m --prompt Once", "without a flag"),
         ("train d --out r --resume", "The same command again goes on"),

@@ -52,7 +52,11 @@ def execute(arguments: Namespace) -> int:
 
     found, number = remove(arguments.dataset, Selection(*given), confirm)
     if number is None:
-        output.show("Nothing was removed." if found else f"Nothing in {arguments.dataset} matches.")
+        output.show(
+            "Nothing was removed."
+            if found
+            else f"Nothing that matches is left in {arguments.dataset}."
+        )
         return int(bool(found))
     output.show(f"Removed {_amounts(found)} from {arguments.dataset}, in commit {number:,}.")
     output.show(
