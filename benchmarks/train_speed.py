@@ -3,7 +3,9 @@
 Both train the same model without dropout, with AdamW and clipping, on every core and each in a
 process of its own. tokenloom runs its real loop and reader, with token noise, on packed rows with
 attention kept inside documents, and does not count padding. PyTorch gets full rows from memory, its
-fused AdamW and its fused attention. The sides take turns, and a figure is the median step of all
+fused AdamW and its fused attention, and for the small model also torch.compile.
+
+The sides take turns, and a figure is the median step of all
 rounds, without the first steps of each. Memory is the peak of the whole process: for tokenloom that
 includes a sample and a checkpoint. bfloat16 is measured where the processor has it.
 """
@@ -30,7 +32,8 @@ from tokenloom.trainer.settings import PRESETS
 
 PEER = Path(__file__).parent / "peers" / "transformers_train.py"
 UNTIMED_STEPS, MOST_INPUT_WAIT = 2, 0.01
-SIDES = ("tokenloom", "PyTorch")
+OURS, PLAIN, COMPILED = "tokenloom", "PyTorch", "PyTorch, compiled"
+COMPILED_TARGET = 1.2
 
 
 class Model(NamedTuple):
@@ -58,7 +61,9 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "train the small model": Model("small", 8192, 8, timed_steps=15, rounds=2, float32_target=2),
+    "train the small model": Model(
+        "small", 8192, 8, timed_steps=20, rounds=2, float32_target=2, best_target=1.8
+    ),
     # 8 rows is tokenloom's default. With fewer, TensorFlow's own memory counts for more.
     "fine-tune gpt2": Model(
         "gpt2", 50257, 8, timed_steps=3, rounds=1, float32_target=1.3, init="gpt2"
@@ -111,10 +116,12 @@ def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
     ours = ["-m", "tokenloom", "train", str(dataset), "--log-every=1", "--optimizer=adamw"]
     ours.append("--token-noise=0.05")
     theirs = [str(PEER), f"--vocabulary={model.vocabulary}", f"--context={model.context}"]
-    commands = dict(zip(SIDES, ([*ours, *model.options], theirs), strict=True))
-    lines: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
-    peaks = dict.fromkeys(SIDES, 0)
-    for side in SIDES * model.rounds:
+    commands = {OURS: [*ours, *model.options], PLAIN: theirs}
+    if not model.init:  # a larger model takes minutes to compile
+        commands[COMPILED] = [*theirs, "--compile"]
+    lines: dict[str, list[dict[str, float]]] = {side: [] for side in commands}
+    peaks = dict.fromkeys(commands, 0)
+    for side in [*commands] * model.rounds:
         cost = measure([sys.executable, *commands[side], *(f"--{k}={v}" for k, v in same.items())])
         peaks[side] = max(peaks[side], cost.peak_bytes)
         lines[side] += map(
@@ -127,7 +134,7 @@ def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
             peaks[side],
             statistics.mean(line.get("input_wait", 0) for line in lines[side]),
         )
-        for side in SIDES
+        for side in commands
     }
 
 
@@ -145,16 +152,23 @@ def peak_flop_per_second(size: int = 3072) -> float:
 def judge(
     work: str, model: Model, results: dict[str, dict[str, Figures]], bars: Path | None
 ) -> None:
-    best = {side: max((r[side] for r in results.values()), key=lambda f: f.rate) for side in SIDES}
+    best = {
+        side: max((result[side] for result in results.values()), key=lambda one: one.rate)
+        for side in results["float32"]
+    }
     contests = [("float32", results["float32"], model.float32_target)]
     if len(results) > 1:
         contests.append(("best precision", best, model.best_target))
     for name, sides, target in contests:
-        ours, theirs = sides.values()
+        ours, theirs = sides[OURS], sides[PLAIN]
         ratio, memory = ours.rate / theirs.rate, ours.peak_bytes / theirs.peak_bytes
         print(
             f"{work}, {name}: {ratio:.2f}× as fast. Target {target}×: {verdict(ratio >= target)}."
         )
+        if COMPILED in sides:
+            lead = ours.rate / sides[COMPILED].rate
+            met = verdict(lead >= COMPILED_TARGET)
+            print(f"  {lead:.2f}× torch.compile. Target {COMPILED_TARGET}×: {met}.")
         if limit := model.most_bytes:
             print(
                 f"  In {ours.peak_bytes / 1e9:.2f} GB. Target {limit / 1e9:g} GB: "

@@ -118,7 +118,7 @@ class TrainSettings(Settings):
     )
     precision: str = option(
         "auto",
-        "of matrix products; auto is 16 bits on accelerators that have them, and float32 on CPUs",
+        "of matrix products; auto is 16 bits where the device has them and gains by them",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     strategy: str = option(

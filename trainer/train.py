@@ -18,6 +18,7 @@ from tokenloom.trainer.devices.memory import check_memory
 from tokenloom.trainer.devices.startup import import_tensorflow, retain_freed_memory
 from tokenloom.trainer.devices.team import Team
 from tokenloom.trainer.devices.topology import Topology, choose, has_nvidia_gpu
+from tokenloom.trainer.model.config import sizes_of
 from tokenloom.trainer.runs import checkpoints
 from tokenloom.trainer.runs.mirror import WorkingCopy, working_copy
 from tokenloom.trainer.runs.plan import for_replicas
@@ -79,8 +80,9 @@ def train(
                 check_memory(run.plan, seq_len, (settings.devices or 1) if on_cpu else 0)
             retain_freed_memory(run.plan.config.parameters)
             import_tensorflow(topology.tpu)
-            from tokenloom.trainer.devices.strategy import make_strategy
+            from tokenloom.trainer.devices.strategy import device_kind, make_strategy
             from tokenloom.trainer.loop.loop import Loop
+            from tokenloom.trainer.loop.optimizer import suits_bfloat16
             from tokenloom.trainer.loop.step import Learner
 
             strategy = strategy or (learners and learners.strategy)
@@ -88,7 +90,10 @@ def train(
             if start.step == 0:
                 rows = sum(p.dataset.totals("train")["rows"] for p in run.phases[0].parts(datasets))
                 plan = for_replicas(run.plan, settings, strategy.num_replicas_in_sync, rows)
-                start = replace(start, run=replace(run, plan=plan))
+                is_open = settings.precision == "auto" and device_kind(strategy) == "CPU"
+                if not team.any(not (is_open and suits_bfloat16(sizes_of(plan.config).width))):
+                    plan = replace(plan, cpu_precision="bfloat16")
+                start = replace(start, run=run.planned(plan))
             make_learner = learners.get if learners else Learner
             learner = make_learner(strategy, start.run.plan, seq_len, settings, custom)
             figures = Loop(learner, team, out, copy, start, datasets, settings).finish()

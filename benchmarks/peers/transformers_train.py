@@ -17,6 +17,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--init", help="a hub model, in place of the sizes")
     parser.add_argument("--precision", choices=("float32", "bfloat16"), required=True)
+    parser.add_argument("--compile", action="store_true", help="with torch.compile")
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
 
@@ -32,6 +33,7 @@ def main() -> None:
             )
         )
     model.train()
+    forward = torch.compile(model) if given.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     shape = (given.steps, given.batch_size, given.context)
     given.out.mkdir()
@@ -39,7 +41,7 @@ def main() -> None:
         for ids in torch.randint(model.config.vocab_size, shape):
             began = time.perf_counter()
             with torch.autocast("cpu", torch.bfloat16, enabled=given.precision == "bfloat16"):
-                loss = model(ids, labels=ids).loss
+                loss = forward(ids, labels=ids).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

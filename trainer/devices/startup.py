@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from tokenloom.base.errors import TokenloomError
+from tokenloom.trainer.devices.compile_cache import use_compile_cache
 from tokenloom.trainer.devices.memory import machine_memory
 from tokenloom.trainer.devices.topology import on_a_tpu_vm
 
@@ -48,6 +49,7 @@ def import_tensorflow(tpu: str | None = None) -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes all of every GPU
     if "tensorflow" in sys.modules:
         return
+    use_compile_cache()
     libtpu = find_spec("libtpu")
     if tpu == "local" and libtpu and libtpu.origin:
         # These two choose the PJRT runtime, which is the only one from TPU v5e on.

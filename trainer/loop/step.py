@@ -71,7 +71,8 @@ class Learner:
         self.on_cpu, self._on_tpu = (device_kind(strategy) == kind for kind in ("CPU", "TPU"))
         self.precision = settings.precision
         if self.precision == "auto":
-            self.precision = auto_precision(device_kind(strategy))
+            chosen = plan.cpu_precision if self.on_cpu else None
+            self.precision = chosen or auto_precision(device_kind(strategy))
         if self._on_tpu and self.precision == "float16":
             raise TokenloomError(
                 "a TPU has no float16.", advice="Use --precision bfloat16.", option="precision"

@@ -29,6 +29,7 @@ class RunPlan:
     token_noise: float
     optimizer: str
     shares: str | None = None  # a run of format 1 has none
+    cpu_precision: str | None = None  # what --precision auto means on a CPU, if not float32
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -31,7 +31,7 @@ from tokenloom.trainer.runs.plan import RunPlan, make_plan
 from tokenloom.trainer.settings import Custom, TrainSettings
 
 FORMAT = 3
-_GPT2_FORMAT = 2  # a run of GPT-2 has nothing newer, so earlier releases can resume it
+_OLDER_FORMAT = 2  # it is enough for a GPT-2 in float32, which earlier releases can then resume
 
 
 class Revised(TokenloomError):
@@ -128,9 +128,13 @@ class Run:
         out: str,
     ) -> Self:
         phase = Phase.of(0, (part._replace(number=number) for number, part in enumerate(parts)))
-        version = _GPT2_FORMAT if family_of(plan.config) == "gpt2" else FORMAT
         given, init_paths = _given(settings, custom), _init_paths(settings, out)
-        return cls(given, plan, _named(parts), [phase], init_paths, version)
+        return cls(given, plan, _named(parts), [phase], init_paths).planned(plan)
+
+    def planned(self, plan: RunPlan) -> Self:
+        """Give a run that has taken no step another plan, and the oldest format that holds it."""
+        is_old = family_of(plan.config) == "gpt2" and plan.cpu_precision is None
+        return dataclasses.replace(self, plan=plan, format=_OLDER_FORMAT if is_old else FORMAT)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -161,7 +165,9 @@ class Run:
     def _is_sound(self) -> bool:
         """Whether all that is stored twice agrees, since run.json has no checksum."""
         TrainSettings.check_stored(self.settings)
-        TrainSettings.check_stored({"optimizer": self.plan.optimizer})
+        TrainSettings.check_stored(
+            {"optimizer": self.plan.optimizer, "precision": self.plan.cpu_precision}
+        )
         chosen = vars(self.plan) | self._defaults() | {"dropout": self.plan.config.dropout}
         chosen["architecture"] = family_of(self.plan.config)
         given = {name: self.settings[name] for name in chosen.keys() & self.settings.keys()}
@@ -187,6 +193,8 @@ class Run:
         fields = dataclasses.asdict(self)
         if self.format == 1:  # a resumed run keeps its format
             del fields["plan"]["shares"]
+        if self.plan.cpu_precision is None:
+            del fields["plan"]["cpu_precision"]
         partial.write_bytes(orjson.dumps(fields, option=orjson.OPT_INDENT_2))
         checkpoints.sync(partial)
         partial.replace(path)

@@ -12,12 +12,25 @@ from tokenloom.pipeline.dataset import Dataset
 from tokenloom.trainer.devices import topology
 from tokenloom.trainer.devices.strategy import make_strategy
 from tokenloom.trainer.devices.topology import Topology
-from tokenloom.trainer.loop import loop, step
+from tokenloom.trainer.loop import loop, optimizer, step
 from tokenloom.trainer.runs.plan import for_replicas, make_plan
 from tokenloom.trainer.settings import TrainSettings
 
 QUICK = {"steps": 1, "debug": True, "optimizer": "adamw", "eval_rows": 1}
 EARLIER_RUN = "import tokenloom; tokenloom.train({!r}, {!r}, **{!r})".format
+
+
+def test_a_new_run_records_a_cpu_s_bfloat16_and_an_older_one_keeps_float32(
+    data, tmp_path, monkeypatch, capsys
+):
+    def trained(name, steps, suits):
+        monkeypatch.setattr(optimizer, "suits_bfloat16", lambda width: suits)
+        run(data, tmp_path / name, **QUICK | {"steps": steps})
+        stored = json.loads((tmp_path / name / "run.json").read_text())
+        return "in bfloat16" in capsys.readouterr().err, stored["format"]
+
+    assert trained("old", 1, False) == trained("old", 2, True) == (False, 2)
+    assert trained("new", 1, True) == trained("new", 2, False) == (True, 3)
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(["GPU:0"], "NCCL"), ([], "AUTO")])
