@@ -2,6 +2,42 @@
 
 The input is 100,000 JSON Lines objects on gs://, with GPT-2's tokenizer, rows of 1,024 and exact
 dedup. Nothing here runs at that size, and nothing leaves this machine.
+
+The real stages run on 100 MB, with the scratch layout of gs:// on a local disk. The steps that one
+process does alone run on forged input of the full counts. These are CPU times on a busy 2-core
+x86-64 machine:
+
+- Read, Merge and Write do 68, 58 and 39 MB/s a core. With near dedup, on 25 MB, Read and Match do
+  14 MB/s.
+- A slice takes 0.32 ms and pickles to 550 B. A request takes 1.3 ms in the client, without TLS.
+- A document has 2.38 kB of text, and a token 2.71 B. Scratch (compressed, written twice), shards
+  and index take 101%, 77% and 1.0% of the text.
+- Making and sending the tasks (21 MB) takes 3 s and 0.3 GB, and loading them in each worker process
+  1 s and 0.3 GB.
+- Plan gathers 109 MB, in 17 s and 0.7 GB. Commit gathers 120 MB, in 6 s and 0.8 GB.
+- Opening the dataset takes 3 s and 0.7 GB, also with a lookup of 1 MB of new documents in local
+  indexes. Opening it, importing TensorFlow and reading the batch of step 200,000 takes 10 s and
+  1.6 GB.
+
+These are assumed, with the bucket and the workers in one region:
+
+- A request takes 30 ms, 1,000 names of a listing take 0.2 s, and a core moves 50 MB/s.
+- Dataflow costs $0.056 a core-hour, with 3.75 GB a core at $0.003557 a GB-hour, and $0.011 a GB
+  shuffled.
+- Cloud Storage costs $0.02 a GB-month, $0.005 for 1,000 writes and $0.0004 for 1,000 reads, as at
+  https://cloud.google.com/storage/pricing-examples.
+
+So on paper there are 100,000 tasks, 15,703 buckets, 2.8 million blocks and a commit of 34 MB. Exact
+dedup has 14 million slices, where 1.6 billion would be needed without Merge. It sends 8 GB through
+Beam's shuffles, and makes 15 million reads and 0.5 million writes. Near dedup has 23 million
+slices, 15 GB, 24 million reads and 0.6 million writes. With 32 requests at a time, but for
+listings, the serial steps that wait for the bucket are:
+
+- listing the inputs: 100 requests, 20 s
+- probing them, were all just over 16 MB: 60,000 requests, 75 s
+- drawing the sample for `--tokenizer train:N`: 113,000 requests, 2.5 min
+- deleting the scratch and sweeping: 348,000 requests, 9 min
+- checking the shards' sizes before training: 20 requests, 3 s
 """
 
 import argparse
@@ -26,7 +62,7 @@ from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 FILES, FILE_BYTES = 100_000, 10**7
 TEXT_BYTES = FILES * FILE_BYTES
 
-# Assumptions, which docs/terabyte.md explains.
+# Assumptions, which the docstring above explains.
 CORES = 64
 ROUND_TRIP, PAGE = 0.03, 0.2  # seconds for a request, and for 1,000 names of a listing
 BYTES_PER_SECOND = 50e6  # to or from one core

@@ -5,6 +5,10 @@
 Sort writes the documents to scratch files, in an order that follows from their content, so that no
 result depends on the runner's bundles. Decide makes the job that `prepare` would of those files.
 A `Note` passes through every stage, so the last two steps run however the job ends.
+
+The text passes through the runner's shuffle, into at most 1,024 scratch files in the dataset's
+folder. A worker sorts one in memory. They are deleted at the end, also after a mistake such as a
+missing field. If the pipeline is killed, the next job that ends there deletes them.
 """
 
 import uuid

@@ -1,4 +1,10 @@
-"""The augmenter `ngram`, which writes new documents with an n-gram model of the training text."""
+"""The augmenter `ngram`, which writes new documents with an n-gram model of the training text.
+
+- For speed, a document is written in passages of 256 characters, which are joined at the text's
+  commonest character. The model forgets its context there.
+- A copy ends where the model ends a document, if that is within 15% of the original's length. An
+  earlier end becomes a line break.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

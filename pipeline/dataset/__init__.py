@@ -1,4 +1,4 @@
-"""The dataset format (docs/dataset.md). It needs neither Beam nor TensorFlow."""
+"""The dataset format (docs/formats.md). It needs neither Beam nor TensorFlow."""
 
 from tokenloom.pipeline.dataset.dataset import BlockTable, Dataset, is_dataset
 from tokenloom.pipeline.dataset.schema import SPLITS, Commit, Manifest, Shard

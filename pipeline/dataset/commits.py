@@ -3,6 +3,12 @@
 In memory the commits are one Arrow table, so that 100,000 of them are summed without an object for
 each. A snapshot stores many rows of that table in one file, so that opening a dataset reads dozens
 of files and not all. Any writer may write a snapshot, and a reader can do without any of them.
+
+`snapshots/FIRST-LAST.parquet` covers 16, 256 or 4,096 commits, and has a row for each: its fields,
+its file's digest and its block index. The digest of its last commit ties it to its log. Opening
+lists `snapshots/` alone, and reads a few dozen snapshots and at most 15 commits. Looking for a new
+commit is one request. A snapshot is deleted once a wider one is written. A reader that finds one
+gone or damaged takes the wider one or the commits, and a later commit writes it again.
 """
 
 import re

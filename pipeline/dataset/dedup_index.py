@@ -4,6 +4,15 @@ It consists of sorted runs, as a log-structured merge tree does. A commit's own 
 indexes and its band files. The runs of neighbouring commits are merged into dedup/, so that a job
 opens a few files however many commits there are. Merged runs are derived: a lookup finds the same
 documents with or without them.
+
+`dedup/v1-KIND-FIRST-LAST-DIGEST-NofM.parquet` holds sorted `hashes` or `bands`, each with its
+document's source and line. DIGEST is that of its last commit. It covers 8 or more neighbouring
+runs, once none is over a quarter of their sum, and is deleted once a wider one is written. Where
+one is missing or damaged, the commits' own files are read, and a later commit writes it again.
+
+A merge holds about a million rows in memory and takes at most 33 million, so larger commits keep
+their own indexes as their runs. Runs and indexes have row groups of 4,096. A lookup reads the keys
+of the groups that its own keys fall in, and the rest of a group only on a match.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Deleting from a dataset's folder. Only names that a job gives to its files are touched."""
+"""Deleting from a dataset's folder. Only names that a job gives to its files are touched.
+
+`prepare` deletes the files that no commit names. It spares those of a job that is making the next
+commit, even where the lock does not reach that job, so a killed job's files stay until the next
+commit is made. Only `--overwrite` needs to be the one writer.
+"""
 
 import contextlib
 import os

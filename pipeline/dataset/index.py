@@ -1,4 +1,9 @@
-"""The Parquet files in index/: where each document and each block of rows lies."""
+"""The Parquet files in index/: where each document and each block of rows lies.
+
+A commit's block index has the `shard`, `offset`, `size` and `rows` of every 128 rows, so that a
+reader can start at any block. With `--dedup near`, a commit also lists files of sorted MinHash band
+keys (`key`, `source`, `line`), against which later commits match.
+"""
 
 import contextlib
 from collections import defaultdict

@@ -3,6 +3,21 @@
 The stored log never changes. A reader applies its revisions, and then sees each commit under its
 own number with what it holds today. So ranges of commits, as retraining keeps them, go on meaning
 the same documents.
+
+A revision is a commit of format 2. It adds no text, and its field `revision` holds:
+
+- `commits`, `blocks`: records that take the place of those with their numbers, but for `inputs`,
+  and the index of their blocks
+- `merged`: ranges of commits whose last now holds the text of all
+- `removed`, `tainted`: the file of the hashes that stay out, and the commits whose training text
+  held or quoted them
+- `manifest`, `frozen`: the manifest from here on, and the files that stand for `tokenizer.json` and
+  `ngram.json`
+- `tokenizer_before`: the hash of the tokenizer until here
+
+A revision's files have names that begin with `r`. After the commit, the files that it supersedes
+are deleted, and `manifest.json` and `tokenizer.json` are brought up to date for other programs.
+While a revision is being made, the folder `.tokenloom-revising` exists.
 """
 
 import re

@@ -1,6 +1,24 @@
 """Checks of a dataset's files against what its commits say about them.
 
 Each check raises an error that names the first missing or damaged file.
+
+- Opening a dataset checks the names of fields and settings, each shard's split, that read = kept +
+  dropped, and rows and sizes against the block index. Loading the tokenizer checks its hash, size
+  and end-of-text.
+- `prepare`, even with nothing new, checks that the tokenizer is there, and every shard at its size.
+  Above 5,000 shards it checks only that each is there, and in a bucket only 33 of them. While a
+  file that a commit names is missing, it deletes no shard, index or rejects.
+- `train`, `eval` and `inspect` check that every shard is there at its size.
+- `inspect --verify` checks every checksum; each commit's counts, reasons for drops and ranges of
+  hashes, worked out again from the files; each commit's digest, if a snapshot covers it; and the
+  derived files against the commits.
+
+Some values are stored only once, so a change in them can pass `--verify`:
+
+- in a commit that no snapshot covers yet, `repairs`, and the `inputs`, where a change can make
+  `prepare` read a file again;
+- in the manifest, the values of most settings, which `prepare` then reports as changed, and a
+  `val_threshold` that is still below every training document.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Parquet and Arrow, read a few rows at a time and only in the needed columns."""
+"""Parquet and Arrow, read a few rows at a time and only in the needed columns.
+
+Parquet and Arrow are decoded a page or a batch at a time, so there an oversized record is loaded
+before it is dropped. Such a file is refused if repeated values unpack to over 500 MB and over 1,000
+times its size.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

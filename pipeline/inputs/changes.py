@@ -7,6 +7,12 @@ first line follow, to find the candidates for a renamed file quickly.
 
 Rotation may leave a log's lines in two files for a while: in the log and its copy until the log is
 truncated, or in that copy and its archive. They are then read from the original alone.
+
+A local file is not opened while its size, time, inode and ctime are what they were. So another file
+of the same size and time is noticed. After a `chmod` or a `touch`, a file is hashed on each run
+until `prepare` next commits; on a mount whose inode numbers change, it is hashed after every mount.
+
+If a log's writer does not append, the truncated log begins with zero bytes, which are skipped.
 """
 
 import base64

@@ -2,6 +2,8 @@
 
 The graph holds only the file's name, since Dataflow accepts a graph of 10 MB at most. Only the
 workers of the job that sent a parcel ever open it, so its pickle is no stored format.
+
+The request itself stays under 200 kB with 100,000 input files.
 """
 
 import contextlib

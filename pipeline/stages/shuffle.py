@@ -5,6 +5,8 @@ billion slices. So a large job shuffles in two steps. With n the square root of 
 spills fall into n groups, and each is cut into n ranges of keys. `merge` joins a group's slices of
 one range into a spill of about one bucket's size, which only n buckets need. That makes ten million
 slices in all. Near dedup's band keys take the same two steps, and then its matches do.
+
+A job is large above 256 buckets, which is about 4 GB of text.
 """
 
 import math

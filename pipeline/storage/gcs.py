@@ -1,4 +1,11 @@
-"""Google Cloud Storage, through gcsfs. Conditional writes take the place of links and locks."""
+"""Google Cloud Storage, through gcsfs. Conditional writes take the place of links and locks.
+
+A commit is one write with `ifGenerationMatch=0`. Of two writers one wins, and the other dedups
+again. The lock is the object `.tokenloom-lease`, which its holder rewrites every 5 s. A job that
+resumes checks its scratch files by the server's checksums, without downloading them. A generator's
+output passes through one local temporary file on its way to the bucket. A local job imports no
+client.
+"""
 
 import base64
 import contextlib

@@ -2,6 +2,18 @@
 
 A reader opens a file several times, to tell its format and encoding and to take its digest. So the
 start of each object is cached for a while, and for a small object that is all of it.
+
+What reading costs:
+
+- If nothing is new, one paged listing per folder or glob, and one request per object that is named.
+  `--exclude` is read every time.
+- An object of up to 16 MB takes one request, 32 objects at a time.
+- A larger one takes ranged requests of up to 8 MB, split among workers as a local file is. Of
+  Parquet, only the wanted columns are fetched.
+- Text or JSON Lines on s3:// that is split among workers is downloaded a second time, for the
+  digest by which it is known after it has grown.
+- Of an object that has grown, the old part is downloaded, to check that it is unchanged.
+- An object that has moved or was uploaded again, with the same checksum, costs nothing.
 """
 
 import io

@@ -7,6 +7,16 @@ Only Decide and Commit are serial. rounds.py spreads the stages between them ove
 
 A retried bundle may group its messages differently, and a drained job forgets its state. So Beam
 holds only what has yet to be written down, and only the dataset says what has been committed.
+
+Messages gather by arrival in 8 windows side by side. Each closes after `--flush-every`, or at its
+share of `--flush-bytes`, and writes an immutable raw batch. The Reshuffle makes a retried commit
+see the same batches. Decide drops the messages that have landed, and makes a job of up to
+`--flush-bytes`; for files, the clock wakes it every `--flush-every`. The stages take a call for
+each 16 MB to clean, and about 16 calls to dedup, augment, tokenize and pack a full flush. Commit
+deletes the raw batches. The next job begins up to 2 s later.
+
+Two kinds of flush run on one core: what still waits at a drain, and one whose job has failed, as on
+a file that cannot be read. If another process commits first, the job is spread again.
 """
 
 import contextlib

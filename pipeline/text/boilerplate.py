@@ -3,6 +3,17 @@
 Code, speakers' names, labels and short answers recur too. What gives boilerplate away is its place:
 it frames a document. Between a document's own lines, only a long line or one that nearly every
 document has is taken for it.
+
+Space around a line is ignored. A recurring line is removed:
+
+- never, if it is code, a comment, a heading, a table's row or `Label: text`, or has no letter;
+- anywhere, if it has six words or 40 characters;
+- if it is shorter, at a document's start or end, and further in if nearly all documents have it;
+- if it is a word or two, at a document's start or end, beside another such line or if nearly all
+  documents have it.
+
+A speaker's name stays, and so does a short reply after it. In source code only lines of prose above
+or below the code go.
 """
 
 import re

@@ -2,6 +2,11 @@
 
 gigatoken refuses most of what it lacks, but it reads past some features of a tokenizer.json. One of
 those may matter for one word in a million, which no sample would find.
+
+`tokenizers` takes over for added tokens that are `single_word`, are matched after normalizing or
+overlap a special token's name, or an unusual pre-tokenizer. It also takes over if the two disagree
+on a sample of a batch: the first 2 kB of up to 8 documents, and a fixed text of many scripts. The
+rest is not compared.
 """
 
 from itertools import permutations

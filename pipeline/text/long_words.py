@@ -1,6 +1,11 @@
 """Cutting up words that are too long for BPE, such as a genome or a line of a million dashes.
 
 A word here is what a tokenizer splits no further: a run of letters, of spaces or of symbols.
+
+For `train:N`, a run of more than 500 letters, symbols or spaces is learned from in pieces of 500,
+and such runs count up to a million characters in all, because each merge has to walk through them.
+With any byte-level tokenizer, a run of over 1 MiB is encoded in pieces of 64 KiB, which decode to
+the same text.
 """
 
 from collections.abc import Iterator

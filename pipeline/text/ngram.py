@@ -3,6 +3,9 @@
 The model is an automaton. A state is a context that the training text has, of up to `order - 1`
 characters, and an edge is a character that followed it there. Each document begins after padding,
 and ends with the symbol `END`.
+
+An n-gram that was counted c times gives up `discount` * c^0.35 of that count. Shorter contexts give
+up less, on a line towards 60% of this.
 """
 
 from collections.abc import Sequence

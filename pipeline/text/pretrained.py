@@ -1,4 +1,9 @@
-"""Finding the tokenizer that a user names: on a disk, in a bucket or on the Hugging Face hub."""
+"""Finding the tokenizer that a user names: on a disk, in a bucket or on the Hugging Face hub.
+
+A `tokenizer.json` is taken as it is. transformers' `AutoTokenizer` reads a local or hub folder only
+if it has `vocab.json` and `merges.txt` instead, or if only the files beside `tokenizer.json` mark
+its special tokens. Code in the folder is never run.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -3,6 +3,9 @@
 A census holds pairs of a line's hash and a document's hash, and for each line only the lowest few
 documents. So two censuses merge into that of all their documents, in any order, and a document
 that is seen again, or has exact copies, counts once.
+
+Documents are extracted once, though the inputs are read twice. The counts pass from commit to
+commit in at most 13 MB, which hold the commonest lines and the newest 32,768 that were seen once.
 """
 
 from collections import Counter

@@ -1,4 +1,12 @@
-"""Gathering what a dataset's page shows, and filling dataset.html with it."""
+"""Gathering what a dataset's page shows, and filling dataset.html with it.
+
+Counts of documents, drops, repairs and splits are exact at any size. Sizes leave out augmented
+copies. They are exact up to 2 million documents with their copies and 1,000 shards (100 in a
+bucket), and beyond that are estimated from the indexes of some shards. Languages, repeated lines
+and markup are judged on up to 2 MB and 10,000 documents, drawn by hash, and on the first 32 kB of
+each. So the same dataset always gives the same sample. A source's format is told from its name and
+`--format`.
+"""
 
 from pathlib import Path
 

@@ -2,6 +2,9 @@
 
 rejects/ holds no text. A document that was repeated is in the dataset. Any other is read again from
 its source, if that is a local file which has not changed since.
+
+Up to 32 MB are read in all. No text is shown from a URL, a generator, an archive's member or a
+record that could not be parsed, nor from a line at which several records start.
 """
 
 import contextlib

@@ -1,6 +1,18 @@
 """What is wrong with a dataset, in plain words, and the option that mends it.
 
 A run's report shows these too, so they quote none of the user's text.
+
+These are the findings, and their thresholds:
+
+- Markup: 5% of the text is in documents of which 15% or more is tags.
+- Unread input: 1% of the records, or 5% of the files.
+- Lost characters: 5% of the documents have U+FFFD.
+- Recurring lines: `--drop-repeated-lines` would change 5% of the documents.
+- Mixed languages: 5% of the text is not in the main language.
+- Harsh cleaning: one step dropped half of the documents.
+- A tokenizer that fits badly, other than `bytes` or `train:N`: it gives under 2.5 bytes per token,
+  or a document decodes to other text.
+- Little validation text: under two documents or 2 kB, unless `--val-fraction` is 0.
 """
 
 from collections import Counter

@@ -1,4 +1,11 @@
-"""How trials use `--augment rewrite` without paying a language model again for each of them."""
+"""How trials use `--augment rewrite` without paying a language model again for each of them.
+
+Where `rewrite` is the only augmenter, the baseline is the trial without it. The training text is
+rewritten once, before the trials and outside `--minutes`. For that, `rewrite` moves to the front of
+the augmenters, and unless it has `versions` it gets `copies` × `p` of them, rounded up. Answers
+that the recipe's dataset has are reused. If the new recipe keeps `rewrite`, its dataset's folder
+gets all of the answers, and otherwise they are deleted with the trials.
+"""
 
 import math
 from collections.abc import Sequence

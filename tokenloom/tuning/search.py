@@ -9,6 +9,26 @@ Short trials mislead about a recipe that repeats its text many times. They end b
 learn the text by heart, so every step towards less augmentation looks like a gain. For such a
 recipe, the arm with augmentation has longer trials, and the more they fall short of the recipe, the
 more a change must gain.
+
+The search has four parts:
+
+1. Each arm starts from the recipe, with as many steps as fit in a thirty-sixth of the time. A
+   recipe without augmenters gets the usual ones. A new model without augmentation starts with a
+   dropout of at least 0.1 and a weight decay of at least 1.
+2. Each is run again with another seed. The difference is the noise.
+3. Until 62% of the time has gone, each arm changes one setting at a time, and keeps a change that
+   gains more than the noise. The baseline gets a third of that time.
+4. Each arm's best trains for as long as the rest allows, unless more steps have already failed to
+   help it. A baseline that could memorise its text gets there by doubling, and stops when that
+   fails. The baseline also trains on half of the text.
+
+For a recipe that passes over its text more than four times, a trial with augmentation takes a
+twelfth of the time, and gets no second seed unless it is as short as the baseline's. For each
+halving by which it falls short of the recipe's steps, a change must gain 1% more, and so must the
+baseline to win.
+
+The last trial prices the gain. If each doubling of the text gained what that one did, the baseline
+would need the printed multiple of the text to match the winner.
 """
 
 import math

@@ -1,6 +1,17 @@
 """From the best trial on scarce text to a far longer run, which sampled text makes worth its time.
 
 docs/scarce-data.md has the measurements behind these rules.
+
+A winner without augmentation is not lengthened past four passes over the text. One that has sampled
+text and repeats the real text is stretched to five times the tokens of the old recipe or the best
+trial, but to no more than twice `--minutes` or 80 tokens for each weight. There, a failure of more
+steps counts only if the best trial was as long as the old recipe. Any other winner gets twice the
+steps, if a longer trial gained and the text is not repeated. Stretching changes two more things:
+
+- The odds of a sampled row grow as the 0.75th power of the length, so that the real text is not
+  learned by heart. Trials that are shorter than the recipe get less sampled text by the same rule.
+- From 10,000 steps, a batch that the recipe names grows to at most 2,048 tokens in place of further
+  steps.
 """
 
 from tokenloom.tuning.candidates import Candidate

@@ -3,6 +3,8 @@
 The recipe's inputs are read, cleaned and split once. Every trial prepares those documents again in
 its own way, so all are scored on the same validation text. Only one dataset and one run exist at a
 time. The answers to `rewrite` stay in that dataset's folder from trial to trial.
+
+Trials of the same model size, vocabulary and dropout share one compiled step.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 A block is a run of rows in one shard. The dataset's index records where each block begins, so any
 block can be read on its own.
+
+The reader takes neighbouring small shards in one read. Each is still a file to open, and on `gs://`
+a request; that has not been timed.
 """
 
 import os

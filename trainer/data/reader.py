@@ -4,6 +4,9 @@ A batch is `({input_ids, position_ids, segment_ids}, targets, weights)`, and eve
 the static shape [rows, seq_len]. Segments count from 1 within a row. Padding has segment 0 and
 weight 0, and a batch with too few rows is filled with rows of padding. In a conversation, only the
 replies have weight.
+
+Token noise is drawn with stateless ops, from the seed, the step and the row's place in the whole
+batch.
 """
 
 import os

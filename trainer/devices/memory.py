@@ -2,6 +2,10 @@
 
 Linux grants more memory than it has, and then kills the process with no error to catch. An
 accelerator reports that it is full, so its own memory is not estimated here.
+
+A run's least need is the sum of the model, the reader and, on a CPU, an estimate of the activations
+of one part of a step. On a CPU the model takes 12 bytes per parameter and replica with Muon, and 16
+with AdamW; on an accelerator's host it takes 4. The reader takes 400 bytes per token of a batch.
 """
 
 import contextlib

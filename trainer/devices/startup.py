@@ -1,4 +1,9 @@
-"""What must be set up before TensorFlow starts: its log, its devices' libraries, its allocator."""
+"""What must be set up before TensorFlow starts: its log, its devices' libraries, its allocator.
+
+Training keeps freed memory for the next step, which saves about a third of a step's CPU time at
+width 256. It does so for the whole process, through glibc's `mallopt` and, below 50 million
+parameters, TensorFlow's BFC allocator.
+"""
 
 import contextlib
 import ctypes

@@ -131,7 +131,7 @@ class BackboneModel(keras.Model):
         self._given = SimpleNamespace(**given)  # in a dict, Keras would track the metrics
 
     def fit(self, *arguments: Any, **keywords: Any) -> keras.callbacks.History:
-        """As in Keras. docs/models.md lists the forms that the data can take."""
+        """As in Keras. docs/guide.md lists the forms that the data can take."""
         options = self._options(super().fit, arguments, keywords)
         if (validation := options.get("validation_data")) is not None:
             options["validation_data"] = plain_validation(

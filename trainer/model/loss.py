@@ -1,4 +1,8 @@
-"""The output layer and the cross-entropy as one operation, which never holds all the logits."""
+"""The output layer and the cross-entropy as one operation, which never holds all the logits.
+
+In 16 bits the output table is centred on its mean row before the cast. Pretrained GPT-2's logits
+lie near -88 otherwise, where bfloat16 has steps of 0.5.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,9 @@
-"""Converting a Hugging Face folder to llama.cpp's GGUF file. Needs no TensorFlow."""
+"""Converting a Hugging Face folder to llama.cpp's GGUF file. Needs no TensorFlow.
+
+`convert_hf_to_gguf.py`, in llama.cpp's source, converts an exported folder whose tokenizer it
+knows. For GPT-2 and SmolLM2 it writes the same tensors as `export`. It does not know a `train:N` or
+`bytes` tokenizer, and does not put end-of-text before a GPT-2's prompts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

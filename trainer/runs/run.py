@@ -1,6 +1,15 @@
 """A run's record in run.json, and the decision to start, resume, extend or refuse a run.
 
 The record says what is being trained, and on which rows. Only the chief worker reads or writes it.
+
+With `--follow`, the chief records a phase each time it takes up commits, before any step uses it.
+So all workers agree, and a resumed run meets each commit at the same step.
+
+`checkpoint.json` and `run.json` have no checksum of their own. Their fields' names are checked, and
+so is every value that is stored twice: the step, the validation loss, the model's sizes, the
+weights of datasets, and each setting that you gave. A `run.json` that fails is refused. A change
+goes unnoticed in a figure for the log, or in what the trainer chose for itself: a default learning
+rate, batch size or warm-up, and where a later phase of `--follow` begins.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""The record of a Dataflow job, kept beside the dataset so that a later command can find it."""
+"""The record of a Dataflow job, kept beside the dataset so that a later command can find it.
+
+It is written before the job is sent, and the job's id is added after.
+"""
 
 import dataclasses
 from dataclasses import dataclass

@@ -3,6 +3,9 @@
 A `Broker` or the HTTP server only delivers messages. They are written as they came to a raw batch
 in incoming/, then acknowledged, and deleted there once committed. delivered/ has hashes of the
 messages that were committed last, so that one which is delivered again is left out.
+
+A message is known by its id, its data and its time of publication together, since ids repeat in
+another topic and in a restarted emulator.
 """
 
 import contextlib
