@@ -3,7 +3,8 @@
 import argparse
 import inspect
 import re
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import tokenloom
 import tokenloom.beam
 from tokenloom.base.errors import listed
 from tokenloom.cli.commands import COMMANDS, parser_for
+from tokenloom.pipeline.settings import CleanSettings, PrepareSettings, ReadSettings
 from tokenloom.recipe.keys import OWN_KEYS, SECTIONS
+from tokenloom.trainer.settings import GenerateSettings, TrainSettings
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -21,10 +24,8 @@ _INTRODUCTION = """\
 <!-- Written by `make reference` from the declared settings. Edit those, not this page. -->
 
 A setting has one name in three places: the flag `--seq-len`, the [recipe](#recipes) key `seq_len`
-and the [Python](#python) keyword `seq_len`.
-
-Results go to stdout; progress, warnings and errors go to stderr. Put `--` before an argument that
-begins with a dash.
+and the [Python](#python) keyword `seq_len`. Results go to stdout; progress, warnings and errors go
+to stderr. Put `--` before an argument that begins with a dash.
 
 Ctrl-C damages nothing, and the same command goes on from what was saved. Training first finishes
 its step and saves, and `stream` its flush; a second Ctrl-C does not wait for that.
@@ -40,12 +41,22 @@ its step and saves, and `stream` its flush; a second Ctrl-C does not wait for th
 | 141 | stdout was closed, as by `head` |
 """
 
+# Each group's title, its settings, and the command whose help for them is printed. A setting that
+# a class inherits is listed in the first group that has it.
+_GROUPS = [
+    ("Reading", ReadSettings, "prepare"),
+    ("Cleaning", CleanSettings, "prepare"),
+    ("Preparing", PrepareSettings, "prepare"),
+    ("Training", TrainSettings, "train"),
+    ("Generating", GenerateSettings, "generate"),
+]
+
 _RECIPES = """\
 ## Recipes
 
 A recipe is a YAML file for `tokenloom run` and `tokenloom retrain`, which check all of its keys
-before any work. The sections {sections} take the settings of those commands, with underscores.
-A repeatable setting takes a list or a single value.
+before any work. The sections {sections} take the settings of those
+commands, with underscores. A repeatable setting takes a list or a single value.
 
 ```yaml
 out: my-model
@@ -68,28 +79,75 @@ Paths are relative to the recipe. `--set train.steps=500` overrides any key; a l
 _PYTHON = """\
 ## Python
 
-This section is the whole public API, and later releases keep it working. Nothing else is promised:
-no submodule but `tokenloom.beam`, no other attribute, and no wording of a message. Results are
-frozen, and may gain fields. The models are also Keras models, whose `compile`, `fit`, `evaluate`,
-`predict` and `save` are described in [Models](models.md#compile-and-fit).
+This section is the whole public API, and later releases keep it working. Each name is imported from
+`tokenloom`. Nothing else is promised: no submodule but `tokenloom.beam`, no other attribute, and no
+wording of a message. Results are frozen, and may gain fields. The models are also Keras models,
+whose `compile`, `fit`, `evaluate` and `predict` are in the [guide](guide.md#compile-and-fit).
 """
 
 
 def reference() -> str:
-    return "\n".join([_INTRODUCTION, *map(_command, COMMANDS), _recipes(), _python()])
+    return "\n".join([_INTRODUCTION, _commands(), *_options(), _recipes(), _python()])
 
 
-def _command(name: str) -> str:
-    parser = parser_for(name)
-    usage = parser.format_usage().removeprefix("usage: ")
-    rows = [
-        _row(_spelling(action), (action.help or "").replace("%%", "%"))
-        for action in parser._actions
+def _commands() -> str:
+    rows = "".join(
+        _row(
+            parser.format_usage().removeprefix("usage: tokenloom ").strip(),
+            (parser.description or "").strip().partition("\n")[0],
+        )
+        for parser in map(parser_for, COMMANDS)
+    )
+    return (
+        "## Commands\n\n`--help` after a command says more about it, and lists its options.\n\n"
+        f"| tokenloom | what it does |\n|---|---|\n{rows}"
+    )
+
+
+def _options() -> list[str]:
+    """A table for each group of settings, and one of all other arguments. No row comes twice."""
+    unlisted = {name: _arguments(name) for name in COMMANDS}
+    parts = []
+    for title, settings, owner in _GROUPS:
+        names = {option.name for option in settings.options()}
+        group = {name: row for name, row in unlisted[owner].items() if name in names}
+        takers: dict[tuple[str, ...], list[str]] = {}  # by the flags that they lack
+        for command, arguments in unlisted.items():
+            # `rebuild` has the same help without the default.
+            same = [n for n in group if n in arguments and group[n][1].startswith(arguments[n][1])]
+            if len(same) > len(group) / 2:
+                lacks = tuple(group[n][0].split()[0] for n in group if n not in arguments)
+                takers.setdefault(lacks, []).append(command)
+                for name in same:
+                    del arguments[name]
+        sentences = [f"These are options of {_quoted(takers.pop(()))}."]
+        sentences += [
+            f"All but {_quoted(lacks)} are also options of {_quoted(commands)}."
+            for lacks, commands in takers.items()
+        ]
+        text = textwrap.fill(" ".join(sentences), 100, break_on_hyphens=False)
+        rows = "".join(_row(*row) for row in group.values())
+        parts.append(f"### {title}\n\n{text}\n\n| option | meaning |\n|---|---|\n{rows}")
+
+    others: dict[tuple[str, str], list[str]] = {}
+    for command, arguments in unlisted.items():
+        for row in arguments.values():
+            others.setdefault(row, []).append(command)
+    rows = "".join(f"| {', '.join(commands)} {_row(*row)}" for row, commands in others.items())
+    return [*parts, f"### Other arguments\n\n| of | argument | meaning |\n|---|---|---|\n{rows}"]
+
+
+def _arguments(command: str) -> dict[str, tuple[str, str]]:
+    """The spelling and the help of each, by its name."""
+    return {
+        action.dest: (_spelling(action), (action.help or "").replace("%%", "%"))
+        for action in parser_for(command)._actions
         if action.dest != "help"
-    ]
-    description = (parser.description or "").strip()
-    table = "| argument | meaning |\n|---|---|\n" + "".join(rows)
-    return f"## {name}\n\n```\n{usage}```\n\n{description}\n\n{table}"
+    }
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return listed(f"`{name}`" for name in names)
 
 
 def _spelling(action: argparse.Action) -> str:
@@ -104,10 +162,7 @@ def _recipes() -> str:
         )
         for o in SECTIONS["retrain"].options()
     )
-    return (
-        _RECIPES.format(sections=listed(f"`{name}`" for name in SECTIONS if name != "retrain"))
-        + rows
-    )
+    return _RECIPES.format(sections=_quoted(name for name in SECTIONS if name != "retrain")) + rows
 
 
 def _python() -> str:
@@ -119,16 +174,17 @@ def _python() -> str:
     parts = [_PYTHON]
     for name in sorted(tokenloom.__all__, key=lambda name: name[0].isupper()):
         public = getattr(tokenloom, name)
-        call = "" if public is tokenloom.TokenloomError else f"```\n{_call(name, public)}\n```\n\n"
-        parts.append(f"### tokenloom.{name}\n\n{call}{inspect.getdoc(public)}\n")
+        call = name if public is tokenloom.TokenloomError else _call(name, public)
+        parts.append(f"### `{call}`\n\n{inspect.getdoc(public)}\n")
         if name in results:
             parts.append(_members(results[name], "its result has"))
-        elif call and inspect.isclass(public):
-            parts.append(_members(public, "it has"))
+        elif call != name and inspect.isclass(public):
+            table = _members(public, "it has")
+            parts += [table] * (table not in parts)  # Llama's docstring points to GPT2's
     for name in tokenloom.beam.__all__:
         public = getattr(tokenloom.beam, name)
-        call = _call(name, public.__init__)
-        parts.append(f"### tokenloom.beam.{name}\n\n```\n{call}\n```\n\n{inspect.getdoc(public)}\n")
+        call = _call(f"tokenloom.beam.{name}", public.__init__)
+        parts.append(f"### `{call}`\n\n{inspect.getdoc(public)}\n")
     parts += [
         f"### A tokenizer\n\n{inspect.getdoc(TokenizerView)}\n",
         _members(TokenizerView, "it has"),
