@@ -3,7 +3,7 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: tokenloom  # docs/scheduling.md gives it access to the bucket
+  name: tokenloom  # docs/docker.md gives it access to the bucket
 ---
 apiVersion: v1
 kind: ConfigMap
