@@ -76,7 +76,7 @@ def main() -> None:
     mine, peer = map(statistics.median, rates.values())
     print(f"{machine()}\n\ngenerate: {mine:.1f} tokens/s. transformers: {peer:.1f} tokens/s.")
     print(f"tokenloom is {mine / peer:.2f}× as fast. Target 1×: {verdict(mine >= peer)}.")
-    record(bars, "generate with gpt2", "PyTorch", mine / peer, 1)
+    record(bars, "generate with gpt2", "PyTorch", mine / peer)
 
 
 if __name__ == "__main__":

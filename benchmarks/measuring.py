@@ -46,9 +46,9 @@ def measure(command: Sequence[str | os.PathLike[str]]) -> Cost:
     return Cost(seconds, max(samples))
 
 
-def record(path: Path | None, work: str, peer: str, ratio: float, target: float) -> None:
+def record(path: Path | None, work: str, peer: str, ratio: float) -> None:
     """Add a bar for chart.py: tokenloom does this work `ratio` times as fast as the peer."""
-    bar = {"work": work, "peer": peer, "ratio": ratio, "target": target}
+    bar = {"work": work, "peer": peer, "ratio": ratio}
     if path is not None:
         with path.open("a") as file:
             print(json.dumps(bar), file=file)

@@ -100,7 +100,7 @@ def compare(work: str, jobs: list[Job], text: Path, scratch: Path, bars: Path | 
         cost = cost_of(peer, text, head, out)
         ratio = cost.seconds / ours.seconds
         show(peer, cost, judged(ratio, peer.target))
-        record(bars, work, peer.name, ratio, peer.target)
+        record(bars, work, peer.name, ratio)
 
 
 def size_in_words(size: int) -> str:

@@ -167,6 +167,7 @@ def judge(
         )
         if COMPILED in sides:
             lead = ours.rate / sides[COMPILED].rate
+            record(bars, f"{work}, {name}", COMPILED, lead)
             met = verdict(lead >= COMPILED_TARGET)
             print(f"  {lead:.2f}× torch.compile. Target {COMPILED_TARGET}×: {met}.")
         if limit := model.most_bytes:
@@ -176,7 +177,7 @@ def judge(
             )
         elif model.init:
             print(f"  In {memory:.2f}× the memory. Target 1×: {verdict(memory <= 1)}.")
-        record(bars, f"{work}, {name}", "PyTorch", ratio, target)
+        record(bars, f"{work}, {name}", PLAIN, ratio)
     wait = max(result["tokenloom"].input_wait for result in results.values())
     print(
         f"  Input wait {wait:.2%}. Target {MOST_INPUT_WAIT:.0%}: {verdict(wait < MOST_INPUT_WAIT)}."
