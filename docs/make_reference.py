@@ -11,6 +11,7 @@ from typing import Any
 import tokenloom
 import tokenloom.beam
 from tokenloom.base.errors import listed
+from tokenloom.base.options import Settings
 from tokenloom.cli.commands import COMMANDS, parser_for
 from tokenloom.pipeline.settings import CleanSettings, PrepareSettings, ReadSettings
 from tokenloom.recipe.keys import OWN_KEYS, SECTIONS
@@ -43,7 +44,7 @@ its step and saves, and `stream` its flush; a second Ctrl-C does not wait for th
 
 # Each group's title, its settings, and the command whose help for them is printed. A setting that
 # a class inherits is listed in the first group that has it.
-_GROUPS = [
+_GROUPS: list[tuple[str, type[Settings], str]] = [
     ("Reading", ReadSettings, "prepare"),
     ("Cleaning", CleanSettings, "prepare"),
     ("Preparing", PrepareSettings, "prepare"),

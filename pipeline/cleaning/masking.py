@@ -2,9 +2,12 @@
 
 import ipaddress
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import regex
 
+from tokenloom.pipeline.text.normalization import normalize
 from tokenloom.pipeline.text.shingles import UNSPACED
 
 # Letters of scripts without spaces are left out, or an address would take its sentence with it.
@@ -49,3 +52,13 @@ def _masked_if_address(match: re.Match[str]) -> str:
 
 
 MASKS = {"email": mask_email, "ip": mask_ip}
+
+
+def as_cleaned(text: str, settings: Mapping[str, Any]) -> str:
+    """Mask a text as a dataset's settings do. Normalizing is first: it can bring out an address."""
+    if form := settings.get("normalize"):
+        text = normalize(form, text)
+    for kind, mask in MASKS.items():
+        if kind in settings.get("mask", ()):
+            text = mask(text)
+    return text

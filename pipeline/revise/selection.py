@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.cleaning.masking import MASKS
+from tokenloom.pipeline.cleaning.masking import as_cleaned
 from tokenloom.pipeline.dataset import Dataset, Shard, index
 from tokenloom.pipeline.dataset.commits import rows_of
 from tokenloom.pipeline.dataset.contents import Contents
@@ -21,7 +21,6 @@ from tokenloom.pipeline.formats.source import Notes, Source
 from tokenloom.pipeline.revise.originals import originals_of, texts_of
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.pipeline.storage.base import scheme
-from tokenloom.pipeline.text.normalization import normalize
 
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')  # of JSON
 
@@ -115,7 +114,7 @@ class Selection:
         settings = ReadSettings(**{k: stored[k] for k in ReadSettings.names() if k in stored})
         for documents in batch.batches(settings, Notes()):
             for text, line, id in zip(documents.texts, documents.lines, documents.ids, strict=True):
-                cleaned = _as_it_would_be_kept(text, stored)
+                cleaned = as_cleaned(text, stored)
                 hash = xxh3_128_digest(cleaned.encode(errors="replace"))
                 if hash in hashes or any(self._has("", id, one) for one in {text, cleaned}):
                     yield Chosen(hash, batch.name, line, id)
@@ -139,16 +138,6 @@ class Selection:
             or any(map(self._id.match, words))
             or any(self._has(reject["source"], None, text) for text in texts)
         )
-
-
-def _as_it_would_be_kept(text: str, settings: dict[str, Any]) -> str:
-    """The dataset knows a text by its hash after cleaning."""
-    if form := settings.get("normalize"):
-        text = normalize(form, text)
-    for kind, mask in MASKS.items():
-        if kind in settings.get("mask", ()):
-            text = mask(text)
-    return text
 
 
 def _unescaped(text: str) -> str:

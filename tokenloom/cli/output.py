@@ -37,7 +37,8 @@ def prepared(result: "Prepared") -> str:
 
 def dataset_rows(summary: Mapping[str, Any]) -> dict[str, str]:
     counts = (summary[name] for name in ("documents_read", "documents_kept", "dropped"))
-    rows = {"documents": _accounting(*counts)}
+    noun = "conversations" if summary["settings"].get("chat") else "documents"
+    rows = {noun: _accounting(*counts)}
     rows |= {name: _by_kind(summary[name]) for name in ("repairs", "copies") if summary[name]}
     for split, totals in summary["splits"].items():
         rows[split] = "empty"

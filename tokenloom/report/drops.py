@@ -20,7 +20,7 @@ import orjson
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.batch import MALFORMED, TOO_LARGE
-from tokenloom.pipeline.cleaning.masking import MASKS
+from tokenloom.pipeline.cleaning.masking import as_cleaned
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.commits import rows_of
 from tokenloom.pipeline.dataset.revisions import REMOVED
@@ -32,7 +32,6 @@ from tokenloom.pipeline.inputs.changes import begins_with, is_untouched
 from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.inputs.tasks import EMPTY, UNREADABLE, read_batches
 from tokenloom.pipeline.settings import ReadSettings
-from tokenloom.pipeline.text.normalization import normalize
 from tokenloom.report.sample import HEAD_BYTES, Reader
 from tokenloom.report.sizes import stored_format
 
@@ -73,7 +72,7 @@ def examples_of(dataset: Dataset) -> list[Drop]:
             detail = reject.get("detail", "")
             if dataset.manifest.settings.get("mask"):
                 # Further lines quote a raw message, in which an address may be escaped.
-                detail = _as_cleaned(detail.partition("\n")[0], dataset.manifest.settings)
+                detail = as_cleaned(detail.partition("\n")[0], dataset.manifest.settings)
             repeats = Place(**reject["duplicate_of"]) if "duplicate_of" in reject else None
             place = Place(reject["source"], reject["line"])
             found.append(Drop(reason, place, commit, detail, repeats))
@@ -191,20 +190,10 @@ class _Sources:
             if self._left < 0:
                 found.pop(last, None)  # more records may start at that line
                 break
-        return {n: _as_cleaned(text, stored) for n, text in found.items() if counts[n] == 1}
+        return {n: as_cleaned(text, stored) for n, text in found.items() if counts[n] == 1}
 
     def _spend(self, amount: int) -> bool:
         if amount > self._left:
             return False
         self._left -= amount
         return True
-
-
-def _as_cleaned(text: str, settings: Mapping[str, Any]) -> str:
-    """Mask a text as `prepare` does. Normalizing comes first, since it can bring out an address."""
-    if form := settings.get("normalize"):
-        text = normalize(form, text)
-    for kind, mask in MASKS.items():
-        if kind in settings.get("mask", ()):
-            text = mask(text)
-    return text

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -293,8 +294,10 @@ def test_a_stopped_job_pays_once_and_any_workers_write_the_same_bytes(
     command = [sys.executable, "-m", "tokenloom", *words, tmp_path / "a"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
         assert stuck.wait(100)
+        workers = psutil.Process(job.pid).children(recursive=True)
         job.send_signal(stop)
         job.wait(20)
+    psutil.wait_procs(workers, 20)  # or one could still take the answer, and keep it
     freed.set()
     cli(*words, tmp_path / "a", "--workers=2")
     assert Counter(model.texts) == Counter([*texts, model.texts[19]]) and model.most_at_once == 1

@@ -18,14 +18,13 @@ from tokenloom.trainer.settings import TrainSettings
 
 SIGNAL_AT_STEP_16 = """
 import os
-from tokenloom.trainer.devices.team import Team
-asked, original = [], Team.any
-def signalling(team, flag):
-    asked.append(flag)
-    if len(asked) == 15:
+from tokenloom.trainer.loop import logs
+log = logs.Logbook.log
+def signalling(book, step, *figures):
+    if step == 16:
         os.kill(os.getpid(), {})
-    return original(team, flag)
-Team.any = signalling
+    log(book, step, *figures)
+logs.Logbook.log = signalling
 """
 ARRIVING_AT_STEP_8 = """
 import os
