@@ -81,6 +81,7 @@ bench-limits: setup ## Measure what has no peer: scale, streams, memory (CORPUS=
 	$(BIN)/python benchmarks/intake_speed.py $(CORPUS)
 	$(BIN)/python benchmarks/stream_serial.py $(CORPUS)
 	$(BIN)/python benchmarks/terabyte.py $(CORPUS)
+	$(BIN)/python benchmarks/train_start.py $(CORPUS)
 	$(BIN)/python benchmarks/train_learning.py $(TEXT)
 	$(BIN)/python benchmarks/train_limits.py $(TEXT)
 	$(BIN)/python benchmarks/train_repeats.py $(TEXT)

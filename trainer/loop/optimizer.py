@@ -25,6 +25,7 @@ Weights = Mapping[str, tf.Variable]
 Tensors = dict[str, tf.Tensor]
 
 DECAY_SHARE = 0.7  # of the steps, over which the learning rate falls to zero
+_NEWTON_SCHULZ_STEPS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 
 
 class Update(NamedTuple):
@@ -180,10 +181,22 @@ def orthogonalised(x: tf.Tensor) -> tf.Tensor:
     thousandth of its norm.
     """
     x /= tf.sqrt(tf.reduce_sum(tf.square(x), [1, 2], keepdims=True)) + 1e-12
-    for _ in range(5):
-        gram = tf.matmul(x, x, transpose_b=True)
-        x = 3.4445 * x + tf.matmul(-4.7750 * gram + 2.0315 * tf.matmul(gram, gram), x)
-    return x
+    rows, columns = x.shape[1:]
+    if rows < 128 or columns < 2 * rows:
+        for _ in range(_NEWTON_SCHULZ_STEPS):
+            x = _LINEAR * x + tf.matmul(_higher_terms(tf.matmul(x, x, transpose_b=True)), x)
+        return x
+    # The same steps on the small Gram matrix alone, which saves 44% of the work at four to one.
+    gram, product = tf.matmul(x, x, transpose_b=True), None
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        factor = _LINEAR * tf.eye(rows) + _higher_terms(gram)
+        product = factor if product is None else tf.matmul(factor, product)
+        gram = tf.matmul(factor, tf.matmul(gram, factor))
+    return tf.matmul(product, x)
+
+
+def _higher_terms(gram: tf.Tensor) -> tf.Tensor:
+    return _CUBIC * gram + _QUINTIC * tf.matmul(gram, gram)
 
 
 def _as_wide_matrices(matrix: tf.Tensor, maps: int) -> tf.Tensor:

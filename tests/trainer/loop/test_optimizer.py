@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 from small_run import run
 
 from tokenloom import GPT2Config
-from tokenloom.trainer.loop.optimizer import LossScale, Optimizer, Schedule
+from tokenloom.trainer.loop.optimizer import LossScale, Optimizer, Schedule, orthogonalised
 from tokenloom.trainer.model.architectures import new_backbone
 from tokenloom.trainer.runs.checkpoints import newest_checkpoint
 
@@ -93,3 +93,15 @@ def test_an_overflow_changes_nothing_but_the_loss_scale():
     for _ in range(LossScale.PATIENCE - 1):
         calm()
     assert float(optimizer.loss_scale.value) == LossScale.FIRST
+
+
+@pytest.mark.parametrize("rank", [128, 5])
+def test_a_wide_matrix_gets_the_same_steps_through_its_gram_matrix(rank):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(128, rank)) * np.logspace(0, -4, rank)) @ rng.normal(size=(rank, 512))
+    left, values, right = np.linalg.svd(x / np.linalg.norm(x), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    found = orthogonalised(tf.constant(x[None], tf.float32))[0].numpy()
+    expected = left * values @ right
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
