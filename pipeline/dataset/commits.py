@@ -38,6 +38,7 @@ from tokenloom.pipeline.dataset.schema import (
 from tokenloom.pipeline.storage.base import Storage
 
 T = TypeVar("T")
+Ranges = list[list[int]]  # of commits, each from a first to a last
 
 _AT_ONCE = 256  # how many commits are held as Python objects at a time
 _MOST_CHUNKS = 64  # a table's small chunks are joined when it has more of them

@@ -26,15 +26,18 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import orjson
 import pyarrow as pa
 
 from tokenloom.pipeline.dataset import index
-from tokenloom.pipeline.dataset.commits import SCHEMA, History, parse_json, table_of
-from tokenloom.pipeline.dataset.schema import REVISION_FORMAT, Commit, Manifest, commit_name
+from tokenloom.pipeline.dataset.commits import SCHEMA, History, Ranges, parse_json, table_of
+from tokenloom.pipeline.dataset.schema import (
+    REVISION_FORMAT,
+    Commit,
+    Manifest,
+    commit_name,
+    json_file,
+)
 from tokenloom.pipeline.storage.base import Storage
-
-Ranges = list[list[int]]  # of commits, each from a first to a last
 
 # While this folder exists, a revision is being made or was killed. It is that job's lock.
 UNDER_WAY = ".tokenloom-revising"
@@ -147,4 +150,4 @@ def files_of(revisions: Sequence[Revision]) -> set[str]:
 
 def encode(entry: Commit, revision: Revision) -> bytes:
     fields = asdict(entry) | {"format": REVISION_FORMAT, "revision": revision.to_json()}
-    return orjson.dumps(fields, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    return json_file(fields)

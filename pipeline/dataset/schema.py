@@ -27,6 +27,11 @@ def commit_name(number: int) -> str:
     return f"commits/{number}.json"
 
 
+def json_file(record: object) -> bytes:
+    """Spell a manifest or a commit as it is stored."""
+    return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
 def ngram_file(sample: list[bytes]) -> bytes:
     texts = [text.decode(errors="ignore") for text in sample]  # one may have been cut
     return orjson.dumps({"format": 1, "texts": texts})

@@ -58,7 +58,9 @@ def remove(
     with revising(path) as dataset:
         selection.check(dataset)
         removal = _Removal(selection)
-        if not (found := removal.find(dataset)) or not confirm(found):
+        found = removal.find(dataset)
+        found.examples = removal.examples(dataset)
+        if not found or not confirm(found):
             return found, None
         while True:
             found = removal.find(dataset := dataset.refreshed())
@@ -86,15 +88,11 @@ class _Removal:
                 self._chosen[shard] = self._selection.in_shard(dataset, number, shard)
                 progress.advance()
         for shard in dataset.shards():
-            found.documents += (chosen := self._chosen[shard])
-            if chosen and len(found.examples) < _SHOWN:
-                found.examples += _with_texts(
-                    dataset, shard, chosen[: _SHOWN - len(found.examples)]
-                )
+            found.documents += self._chosen[shard]
         self._hashes |= {one.hash: one for one in found.documents}
         for batch in messages.waiting_batches(dataset.storage):
             try:
-                found.waiting += self._selection.in_batch(dataset, batch, set(self._hashes))
+                found.waiting += self._selection.in_batch(dataset, batch, self._hashes)
             except FileNotFoundError:  # the stream has just committed it
                 continue
         self._hashes |= {one.hash: one for one in found.waiting}  # the next search finds repeats
@@ -104,6 +102,14 @@ class _Removal:
                     self._scrubbed[name] = self._scrub(dataset, commit.number, name)
                 found.rejects += self._scrubbed[name][1]
         return found
+
+    def examples(self, dataset: Dataset) -> list[tuple[Chosen, str]]:
+        """Return the first documents that `find` has found, with their texts."""
+        examples: list[tuple[Chosen, str]] = []
+        for shard in dataset.shards():
+            if chosen := self._chosen[shard][: _SHOWN - len(examples)]:
+                examples += _with_texts(dataset, shard, chosen)
+        return examples
 
     def _scrub(self, dataset: Dataset, number: int, name: str) -> tuple[bytes, int]:
         """Return a file of rejects without the details that quote the text, and their count."""
@@ -121,19 +127,19 @@ class _Removal:
     def draft(self, dataset: Dataset, found: Found) -> Draft:
         draft, commits = Draft(dataset), list(dataset.commits)
         holding = {shard: self._held_by(dataset, shard) for shard in dataset.shards()}
-        trained = [
+        trained = {
             c.number for c in commits if any(s.split == "train" and holding[s] for s in c.shards)
-        ]
+        }
         if trained and dataset.manifest.ngram_checksum:
             self._learn_again(draft)
-            trained = [commit.number for commit in commits]
+            trained = {commit.number for commit in commits}
         elif trained and all(
             len(holding[s]) >= _distinct(dataset, s) for s in dataset.shards("train")
         ):
             raise _nothing_left(dataset)
         merged = (span for revision in dataset.revisions for span in revision.merged)
-        spans = [range(first, last) for first, last in merged if last in set(trained)]
-        draft.tainted = ranges(set(trained).union(*spans))
+        spans = [range(first, last) for first, last in merged if last in trained]
+        draft.tainted = ranges(trained.union(*spans))
         with Progress("Removing", len(holding), "shards") as progress:
             for commit in commits:
                 edits = {}

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cached_property
@@ -108,7 +108,9 @@ class Selection:
             chosen |= [any(pattern.search(text) for pattern in self._texts) for text, _ in texts]
         return list(map(Chosen._make, rows_of(entries.filter(chosen).select(Chosen._fields))))
 
-    def in_batch(self, dataset: Dataset, batch: Source, hashes: set[bytes]) -> Iterator[Chosen]:
+    def in_batch(
+        self, dataset: Dataset, batch: Source, hashes: Container[bytes]
+    ) -> Iterator[Chosen]:
         """Choose among a stream's waiting messages, and those that repeat one of these hashes."""
         stored = dataset.manifest.settings
         settings = ReadSettings(**{k: stored[k] for k in ReadSettings.names() if k in stored})

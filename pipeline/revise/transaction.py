@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import orjson
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy
@@ -27,8 +26,9 @@ from tokenloom.pipeline.dataset import (
     revisions,
     rewrites,
 )
-from tokenloom.pipeline.dataset.revisions import UNDER_WAY, Ranges, Revision
-from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, commit_name
+from tokenloom.pipeline.dataset.commits import Ranges
+from tokenloom.pipeline.dataset.revisions import UNDER_WAY, Revision
+from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, commit_name, json_file
 from tokenloom.pipeline.runners import outcome
 from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import WORK, Storage
@@ -123,8 +123,8 @@ class Draft:
 
     def _block_index(self) -> memoryview:
         paths = {shard.path for commit in self.commits for shard in commit.shards}
-        old = index.blocks_by_shard(self.dataset.log.records("block_index"), paths)
-        return index.encode_blocks([(old | self.blocks)[path] for path in sorted(paths)])
+        blocks = index.blocks_by_shard(self.dataset.log.records("block_index"), paths) | self.blocks
+        return index.encode_blocks([blocks[path] for path in sorted(paths)])
 
 
 def _discard_staging(storage: Storage) -> None:
@@ -162,8 +162,7 @@ def _follow_revisions(dataset: Dataset) -> None:
         hashes = (index.read(storage, name)["hash"].to_pylist() for name in files)
         rewrites.delete(storage, {one for some in hashes for one in some}.__contains__)
     # Readers of the log do not need these two, but --tokenizer DATASET and other programs do.
-    options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-    storage.write(MANIFEST, orjson.dumps(dataset.manifest.to_json(), option=options))
+    storage.write(MANIFEST, json_file(dataset.manifest.to_json()))
     if (tokenizer := dataset.frozen(TOKENIZER)) != TOKENIZER:
         storage.write(TOKENIZER, storage.read(tokenizer))
     commits.update_snapshots(storage, dataset.stored, dataset.unsound)

@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from functools import partial
 
-import orjson
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import size, warn
 from tokenloom.pipeline.dataset import Commit, census, index
 from tokenloom.pipeline.dataset.housekeeping import retire_commits
-from tokenloom.pipeline.dataset.schema import MANIFEST, commit_name
+from tokenloom.pipeline.dataset.schema import MANIFEST, commit_name, json_file
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.stages import conversations, tokenizer_check
 from tokenloom.pipeline.stages.accounting import AUGMENTER_FAILED, Tally
@@ -42,10 +41,10 @@ def commit(job: Job, tallies: Iterable[Tally]) -> list[int]:
         bands=sorted(tally.bands, key=lambda run: run.path),
     )
     job.storage.write(entry.blocks, blocks)
-    files = {commit_name(job.number): _json(entry)}
+    files = {commit_name(job.number): json_file(entry)}
     for manifest, scratch in tally.frozen:
         learned = {name: job.storage.read(source) for name, source in scratch.items()}
-        files = {MANIFEST: _json(manifest.to_json()), **learned, **files}
+        files = {MANIFEST: json_file(manifest.to_json()), **learned, **files}
     lines = census.name_of(job.number, xxh3_64_hexdigest(files[commit_name(job.number)]))
     if job.settings.drop_repeated_lines:
         job.storage.write(lines, job.storage.read(job.scratch(CENSUS)))
@@ -94,7 +93,3 @@ def _judge_validation(job: Job, tally: Tally) -> None:
             "it may favour a checkpoint or a setting by chance. Use a larger --val-fraction, or "
             "cut a text file into more documents with --document paragraph."
         )
-
-
-def _json(record: object) -> bytes:
-    return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

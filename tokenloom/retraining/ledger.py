@@ -13,14 +13,13 @@ from typing import Any
 import orjson
 
 from tokenloom.base.errors import Busy, TokenloomError, check_format
+from tokenloom.pipeline.dataset.commits import Ranges
 from tokenloom.pipeline.storage import open_storage
 
 FORMAT = 2  # of an entry that forgets; all others, and cycle.json, are of format 1
 FOLDER = "retrain"  # in a recipe's `out`
 PROMOTED, REFUSED, ROLLED_BACK, RELEASED = "promoted", "refused", "rolled back", "released"
 FORGOT = "forgot"
-
-Ranges = list[list[int]]  # of commits, each from a first to a last
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset import Dataset
-from tokenloom.pipeline.dataset.commits import ranges
-from tokenloom.retraining.ledger import PROMOTED, Ledger, LedgerEntry, Ranges, numbers
+from tokenloom.pipeline.dataset.commits import Ranges, ranges
+from tokenloom.retraining.ledger import PROMOTED, Ledger, LedgerEntry, numbers
 from tokenloom.trainer.model.config import sizes_of
 from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.plan import text_tokens

@@ -14,7 +14,7 @@ import orjson
 
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import Dataset
-from tokenloom.pipeline.dataset.commits import ranges, spelled
+from tokenloom.pipeline.dataset.commits import Ranges, ranges, spelled
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import scheme
 from tokenloom.retraining import lineage
@@ -27,7 +27,6 @@ from tokenloom.retraining.ledger import (
     ROLLED_BACK,
     Ledger,
     LedgerEntry,
-    Ranges,
     RetrainState,
     numbers,
 )

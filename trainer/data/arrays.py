@@ -4,7 +4,7 @@ The batches are those of `reader.py`, which describes them.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.pipeline.dataset import SPLITS, BlockTable, Dataset, Manifest
+from tokenloom.pipeline.dataset import SPLITS, BlockTable, Dataset
 from tokenloom.pipeline.dataset.index import damage
-from tokenloom.pipeline.dataset.tfrecord import DamagedRecord, decode_row, split_records
+from tokenloom.pipeline.dataset.tfrecord import DamagedRecord, Row, decode_row, split_records
 from tokenloom.trainer.settings import whole_number
 
 Batch = tuple[dict[str, NDArray[np.int32]], NDArray[np.int32], NDArray[np.float32]]
@@ -73,9 +73,10 @@ def read_batches(
         rows = list(chain(*dataset.storage.each(lambda s: _read(dataset, blocks, s), window)))
         return [rows[at] for at in rng.permutation(len(rows))] if shuffles else rows
 
-    rows = chain.from_iterable(map(rows_of, _windows(blocks, spans)))
+    records = chain.from_iterable(map(rows_of, _windows(blocks, spans)))
+    rows = (decode_row(record, dataset.manifest.token_dtype) for record in records)
     return (
-        _parse(list(islice(rows, batch_size)), batch_size, dataset.manifest)
+        batch_of(islice(rows, batch_size), batch_size, dataset.manifest.seq_len)
         for _ in range(0, total, batch_size * world_size)
     )
 
@@ -137,14 +138,11 @@ def _read(dataset: Dataset, blocks: BlockTable, span: _Span) -> list[bytes]:
     return rows[span.start : span.stop]
 
 
-def _parse(records: list[bytes], size: int, manifest: Manifest) -> Batch:
-    """Decode serialised rows, and add rows of padding up to `size`."""
-    targets, ids, positions, segments = (
-        np.zeros((size, manifest.seq_len), np.int32) for _ in range(4)
-    )
+def batch_of(rows: Iterable[Row], size: int, seq_len: int) -> Batch:
+    """Make a batch of some rows, and add rows of padding up to `size`."""
+    targets, ids, positions, segments = (np.zeros((size, seq_len), np.int32) for _ in range(4))
     weights = np.zeros(targets.shape, np.float32)
-    for at, record in enumerate(records):
-        row = decode_row(record, manifest.token_dtype)
+    for at, row in enumerate(rows):
         lengths = np.array(row.segment_lengths)
         starts, used = np.cumsum(lengths) - lengths, sum(row.segment_lengths)
         targets[at], ids[at, 1:] = row.tokens, row.tokens[:-1]

@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset.packing import Packed, pack_documents
+from tokenloom.pipeline.dataset.tfrecord import Row
 from tokenloom.pipeline.text.tokenizer import Ids, Tokenizer, TokenizerView
 from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
+from tokenloom.trainer.data.arrays import Batch, batch_of
 from tokenloom.trainer.data.tables import is_streamed, texts_of
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ Texts = Callable[[], Iterable[Any]] | Iterable[Any]
 Augment = Callable[[list[bytes], list[Ids], int], tuple[list[Ids], list[int]]]
 # Takes the name of a user's code and what it is doing, and explains whatever that code raises.
 Blame = Callable[[str, str], contextlib.AbstractContextManager[None]]
-ArrayBatch = tuple[dict[str, NDArray[np.int32]], NDArray[np.int32], NDArray[np.float32]]
 _Item = TypeVar("_Item")
 
 
@@ -183,39 +183,21 @@ def groups(texts: Iterable[str], group_bytes: int) -> Iterator[list[bytes]]:
         yield group
 
 
-def batches(packs: Iterable[Packed], size: int) -> Iterator[ArrayBatch]:
+def batches(packs: Iterable[Packed], size: int) -> Iterator[Batch]:
     """Yield the rows of all packs, `size` at a time. The last batch is filled up with padding."""
-    rows: list[NDArray[np.int32]] = []
-    for packed in packs:
-        for number in range(len(packed.tokens)):
-            rows.append(_row(packed, number))
-            if len(rows) == size:
-                yield _batch(rows)
-                rows = []
-    if rows:
-        yield _batch(rows + [np.zeros_like(rows[0])] * (size - len(rows)))
+    rows = (_row(packed, number) for packed in packs for number in range(len(packed.tokens)))
+    while some := list(itertools.islice(rows, size)):
+        yield batch_of(some, size, len(some[0].tokens))
 
 
-def _row(packed: Packed, number: int) -> NDArray[np.int32]:
-    """Return a row's ids, positions, segments, targets and weights, as an array of [5, length]."""
-    row = np.zeros((5, packed.tokens.shape[1]), np.int32)
-    ids, positions, segments, targets, weights = row
+def _row(packed: Packed, number: int) -> Row:
     pieces = slice(*packed.row_starts[number : number + 2])
-    lengths = packed.segment_lengths[pieces]
-    starts, used = np.cumsum(lengths) - lengths, lengths.sum()
-    targets[:] = packed.tokens[number]
-    ids[:] = np.roll(targets, 1)
-    ids[starts] = packed.segment_previous[pieces]
-    positions[:used] = np.arange(used) - np.repeat(starts, lengths)
-    segments[:used] = np.repeat(np.arange(len(lengths)) + 1, lengths)
-    weights[:] = segments > 0 if packed.weights is None else packed.weights[number]
-    return row
-
-
-def _batch(rows: list[NDArray[np.int32]]) -> ArrayBatch:
-    ids, positions, segments, targets, weights = np.stack(rows, axis=1)
-    inputs = {"input_ids": ids, "position_ids": positions, "segment_ids": segments}
-    return inputs, targets, weights.astype(np.float32)
+    return Row(
+        packed.tokens[number],
+        packed.segment_lengths[pieces].tolist(),
+        packed.segment_previous[pieces].tolist(),
+        None if packed.weights is None else packed.weights[number],
+    )
 
 
 # tf.data runs a generator in a thread of its own, and passes on what that raises only as text
