@@ -43,7 +43,7 @@ spec:
           securityContext: {runAsNonRoot: true}
           containers:
             - name: retrain
-              image: my-registry/tokenloom-trainer:0.3.0
+              image: my-registry/tokenloom-trainer:0.4.0
               args: [retrain, /recipe/recipe.yaml]
               resources:
                 requests: {cpu: "2", memory: 4Gi}
