@@ -4,7 +4,7 @@ import argparse
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -58,17 +58,7 @@ _RECIPES = """\
 A recipe is a YAML file for `tokenloom run` and `tokenloom retrain`, which check all of its keys
 before any work. The sections {sections} take the settings of those
 commands, with underscores. A repeatable setting takes a list or a single value.
-
-```yaml
-out: my-model
-prepare:
-  inputs: [notes/, more/*.jsonl]
-  tokenizer: train:8192
-  seq_len: 256
-train:
-  model: small
-  steps: 2000
-```
+[examples/quickstart.yaml](../examples/quickstart.yaml) is a short one.
 
 Paths are relative to the recipe. `--set train.steps=500` overrides any key; a list is written
 `--set 'prepare.inputs=[a.txt, b.txt]'`, and `null` unsets a key.
@@ -100,13 +90,13 @@ def _commands() -> str:
         for parser in map(parser_for, COMMANDS)
     )
     return (
-        "## Commands\n\n`--help` after a command says more about it, and lists its options.\n\n"
+        "## Commands\n\n`--help` after a command says more about it and its arguments.\n\n"
         f"| tokenloom | what it does |\n|---|---|\n{rows}"
     )
 
 
 def _options() -> list[str]:
-    """A table for each group of settings, and one of all other arguments. No row comes twice."""
+    """A table for each group of settings, and one of all other options. No row comes twice."""
     unlisted = {name: _arguments(name) for name in COMMANDS}
     parts = []
     for title, settings, owner in _GROUPS:
@@ -135,15 +125,15 @@ def _options() -> list[str]:
         for row in arguments.values():
             others.setdefault(row, []).append(command)
     rows = "".join(f"| {', '.join(commands)} {_row(*row)}" for row, commands in others.items())
-    return [*parts, f"### Other arguments\n\n| of | argument | meaning |\n|---|---|---|\n{rows}"]
+    return [*parts, f"### Other options\n\n| of | option | meaning |\n|---|---|---|\n{rows}"]
 
 
 def _arguments(command: str) -> dict[str, tuple[str, str]]:
-    """The spelling and the help of each, by its name."""
+    """The spelling and the help of each option, by its name."""
     return {
         action.dest: (_spelling(action), (action.help or "").replace("%%", "%"))
         for action in parser_for(command)._actions
-        if action.dest != "help"
+        if action.option_strings and action.dest != "help"
     }
 
 
@@ -173,24 +163,36 @@ def _python() -> str:
 
     results = {"prepare": PrepareResult, "train": TrainResult}
     parts = [_PYTHON]
+    of_gpt2 = members_of(tokenloom.GPT2)
     for name in sorted(tokenloom.__all__, key=lambda name: name[0].isupper()):
         public = getattr(tokenloom, name)
         call = name if public is tokenloom.TokenloomError else _call(name, public)
-        parts.append(f"### `{call}`\n\n{inspect.getdoc(public)}\n")
+        parts.append(f"### `{call}`\n\n{_described(public)}\n")
         if name in results:
             parts.append(_members(results[name], "its result has"))
+        elif public is tokenloom.GPT2Classifier:
+            shared = [n for n, text in members_of(public).items() if of_gpt2.get(n) == text]
+            parts.append(_members(public, f"beside `GPT2`'s {_quoted(shared)}, it has", shared))
         elif call != name and inspect.isclass(public):
             table = _members(public, "it has")
             parts += [table] * (table not in parts)  # Llama's docstring points to GPT2's
     for name in tokenloom.beam.__all__:
         public = getattr(tokenloom.beam, name)
         call = _call(f"tokenloom.beam.{name}", public.__init__)
-        parts.append(f"### `{call}`\n\n{inspect.getdoc(public)}\n")
+        parts.append(f"### `{call}`\n\n{_described(public)}\n")
     parts += [
-        f"### A tokenizer\n\n{inspect.getdoc(TokenizerView)}\n",
+        f"### A tokenizer\n\n{_described(TokenizerView)}\n",
         _members(TokenizerView, "it has"),
     ]
     return "\n".join(parts)
+
+
+def _described(public: Any) -> str:
+    """The docstring, with its summary joined to the paragraph that follows."""
+    summary, *rest = (inspect.getdoc(public) or "").split("\n\n")
+    if rest and not rest[0].startswith((" ", "-")):
+        summary = textwrap.fill(f"{summary} {rest.pop(0)}", 100, break_on_hyphens=False)
+    return "\n\n".join([summary, *rest])
 
 
 def members_of(kind: type) -> dict[str, str]:
@@ -211,10 +213,11 @@ def members_of(kind: type) -> dict[str, str]:
     return {name: meaning for name, meaning in found.items() if not name.startswith("_")}
 
 
-def _members(kind: type, heading: str) -> str:
+def _members(kind: type, heading: str, without: Container[str] = ()) -> str:
     rows = [
         _row(_call(name, member) if callable(member := getattr(kind, name, None)) else name, text)
         for name, text in members_of(kind).items()
+        if name not in without
     ]
     return f"| {heading} | meaning |\n|---|---|\n" + "".join(rows)
 

@@ -1,4 +1,4 @@
-"""The examples run, and the guide shows their code."""
+"""The examples run, and the guide leads to them."""
 
 import json
 import random
@@ -93,15 +93,13 @@ def test_the_chat_recipe_writes_a_gguf_with_the_template(capsys):
     assert "<|im_start|>" in GGUFReader("a.gguf").fields["tokenizer.chat_template"].contents()
 
 
-def test_each_section_of_the_guide_quotes_its_example():
-    sections = (ROOT / "docs/guide.md").read_text(encoding="utf-8").split("\n## ")[1:]
-    files = [*(f"{name}.py" for name in NAMES), "chat.yaml", "pytorch_loop.py"]
-    for file, section in zip(files, sections, strict=True):
-        source = (ROOT / "examples" / file).read_text(encoding="utf-8")
-        blocks = re.findall(r"```(?:python|yaml)[^\n]*\n(.*?)```", section, re.DOTALL)
-        assert blocks
-        for block in blocks:
-            assert "".join(block.split()) in "".join(source.split())  # lines break by depth
+def test_the_guide_links_to_each_example_and_quotes_the_first():
+    guide = (ROOT / "docs/guide.md").read_text(encoding="utf-8")
+    for name in (*NAMES, "pytorch_loop"):
+        assert f"(../examples/{name}.py)" in guide
+    source = (ROOT / f"examples/{NAMES[0]}.py").read_text(encoding="utf-8")
+    [block] = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    assert "".join(block.split()) in "".join(source.split())  # lines break by depth
 
 
 def test_the_demo_trains_a_tokenizer_on_text_as_it_is():
