@@ -58,7 +58,7 @@ _RECIPES = """\
 A recipe is a YAML file for `tokenloom run` and `tokenloom retrain`, which check all of its keys
 before any work. The sections {sections} take the settings of those
 commands, with underscores. A repeatable setting takes a list or a single value.
-[examples/quickstart.yaml](../examples/quickstart.yaml) is a short one.
+[examples/quickstart.yaml](../examples/quickstart.yaml) is a short recipe.
 
 Paths are relative to the recipe. `--set train.steps=500` overrides any key; a list is written
 `--set 'prepare.inputs=[a.txt, b.txt]'`, and `null` unsets a key.
