@@ -18,7 +18,7 @@ import tokenloom
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.trainer.devices.startup import import_tensorflow
 
-ROW, BATCH, STEPS, TARGET = 1024, 32, 1000, 20e6
+ROW, BATCH, STEPS, TARGET = 1024, 32, 1000, 40e6
 
 
 def rate(dataset: Dataset, token_noise: float) -> float:

@@ -10,6 +10,7 @@ batch.
 """
 
 import os
+from typing import Any
 
 import tensorflow as tf
 
@@ -127,34 +128,29 @@ def training_batches(
     replicas = context.num_replicas_in_sync
     share = -(-batch_size // (replicas * accumulate)) * accumulate
 
-    def divided(step: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        wholes = [records, shuffle.row_keys(seed, step, batch_size)]
-        if token_noise:
-            wholes.append(shuffle.token_draws(seed, step, batch_size, manifest.seq_len))
-        return tuple(_own_shares(_filled(whole, replicas * share), context) for whole in wholes)
+    def own(whole: tf.Tensor) -> tf.Tensor:
+        return _own_rows(_filled(whole, replicas * share), context)
 
-    def finished(
-        records: tf.Tensor, keys: tf.Tensor, draws: tf.Tensor | None = None
-    ) -> tuple[Batch, tf.Tensor]:
-        inputs, targets, weights = parse(records, manifest, has_chat)
-        if draws is not None:
+    def finished(step: tf.Tensor, records: tf.Tensor) -> tuple[Batch, tf.Tensor]:
+        inputs, targets, weights = parse(own(records), manifest, has_chat)
+        if token_noise:
+            draws = own(shuffle.token_draws(seed, step, batch_size, manifest.seq_len))
             inputs = replace_tokens(inputs, draws, token_noise, manifest)
-        return (inputs, targets, weights), keys
+        return (inputs, targets, weights), own(shuffle.row_keys(seed, step, batch_size))
 
     rows = shuffle.mixed(mixture, [_kinds(d, shares) for d in mixture.datasets], seed, first_row)
     steps = rows.batch(batch_size, drop_remainder=True).enumerate(first_step)
-    by_replica = steps.map(divided, _PARALLEL_BATCHES).unbatch()
-    return _endless(by_replica.map(finished, _PARALLEL_BATCHES))
+    return _endless(_by_replica(steps.map(finished, _PARALLEL_BATCHES), context))
 
 
 @_without_autograph
 def shared_out(batches: tf.data.Dataset, context: tf.distribute.InputContext) -> tf.data.Dataset:
     """Repeat global batches without end, each divided into one for each replica of this worker."""
 
-    def divided(*batch: Batch) -> Batch:
-        return tf.nest.map_structure(lambda whole: _own_shares(whole, context), batch)
+    def own(*batch: Batch) -> Batch:
+        return tf.nest.map_structure(lambda whole: _own_rows(whole, context), batch)
 
-    return _endless(batches.repeat().map(divided).unbatch())
+    return _endless(_by_replica(batches.repeat().map(own), context))
 
 
 def parse(records: tf.Tensor, manifest: Manifest, has_chat: bool = False) -> Batch:
@@ -169,8 +165,8 @@ def parse(records: tf.Tensor, manifest: Manifest, has_chat: bool = False) -> Bat
         records,
         {
             "tokens": tf.io.FixedLenFeature([], tf.string, bytes(manifest.seq_len * dtype.size)),
-            "segment_lengths": tf.io.VarLenFeature(tf.int64),
-            "segment_previous": tf.io.VarLenFeature(tf.int64),
+            "segment_lengths": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
+            "segment_previous": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
             **({"weights": weights} if has_chat else {}),
         },
     )
@@ -178,26 +174,29 @@ def parse(records: tf.Tensor, manifest: Manifest, has_chat: bool = False) -> Bat
     tokens = tf.io.decode_raw(row["tokens"], tf.int32 if dtype == tf.uint32 else dtype)
     targets = tf.reshape(tf.cast(tokens, tf.int32), shape)
 
-    # To work per segment and not per token, mark where each segment begins and sum along the row.
-    owners = tf.cast(row["segment_lengths"].indices[:, 0], tf.int32)
-    lengths = tf.cast(row["segment_lengths"].values, tf.int32)
-    used = tf.math.unsorted_segment_sum(lengths, owners, shape[0])
-    columns = tf.cumsum(lengths, exclusive=True) - tf.gather(
-        tf.cumsum(used, exclusive=True), owners
-    )
-    starts = tf.stack([owners, columns], axis=1)
-    lengths_before = tf.where(columns > 0, tf.roll(lengths, 1, 0), 0)
-    column = tf.range(manifest.seq_len)
-    real = tf.cast(column < used[:, None], tf.int32)
+    # A row's padding counts as its last segment, with the number 0. Then one range for each segment
+    # gives every position, several times as fast as a running sum along the row would.
+    lengths = tf.cast(row["segment_lengths"], tf.int32)  # [rows, the most segments in a row]
+    padding = manifest.seq_len - tf.reduce_sum(lengths, 1, keepdims=True)
+    spans = tf.reshape(tf.concat([lengths, padding], 1), [-1])
+    numbers = tf.tile(tf.pad(tf.range(tf.shape(lengths)[1]) + 1, [[0, 1]]), shape[:1])
 
-    def running_sum(marks: tf.Tensor) -> tf.Tensor:
-        return tf.cumsum(tf.scatter_nd(starts, marks, shape), axis=1)
+    def counting_from(firsts: tf.Tensor | int) -> tf.Tensor:
+        ranges = tf.raw_ops.RaggedRange(starts=firsts, limits=firsts + spans, deltas=1)
+        return tf.reshape(ranges.rt_dense_values, shape)
 
-    previous = tf.cast(row["segment_previous"].values, tf.int32)
+    positions = counting_from(0)
+    segments = counting_from(numbers) - positions
+    real = tf.sign(segments)
+
+    found = tf.where(lengths > 0)
+    columns = tf.gather_nd(tf.cumsum(row["segment_lengths"], 1, exclusive=True), found)
+    starts = tf.stack([found[:, 0], columns], axis=1)
+    previous = tf.cast(tf.gather_nd(row["segment_previous"], found), tf.int32)
     inputs = {
         "input_ids": tf.tensor_scatter_nd_update(tf.roll(targets, 1, 1), starts, previous),
-        "position_ids": (column - running_sum(lengths_before)) * real,
-        "segment_ids": running_sum(tf.ones_like(lengths)) * real,
+        "position_ids": positions * real,
+        "segment_ids": segments,
     }
     if has_chat:
         real *= tf.reshape(tf.cast(tf.io.decode_raw(row["weights"], tf.uint8), tf.int32), shape)
@@ -215,17 +214,20 @@ def replace_tokens(
     End-of-text is neither replaced nor drawn, so it still means that a document begins. A
     tokenizer's own first token is not replaced either.
     """
-    ids, end = inputs["input_ids"], manifest.end_of_text_id
-    whether, what = (
-        tf.cast(tf.bitwise.bitwise_and(bits, 2**_NOISE_BITS - 1), tf.int32)
-        for bits in (draws, tf.bitwise.right_shift(draws, _NOISE_BITS))
+    end, bits = manifest.end_of_text_id, 2**_NOISE_BITS - 1
+    # All that follows is done for the few tokens that are drawn, and not for the whole batch.
+    places = tf.where(tf.bitwise.bitwise_and(draws, bits) < int(rate * 2**_NOISE_BITS))
+    ids, segments, what = (
+        tf.gather_nd(whole, places) for whole in (inputs["input_ids"], inputs["segment_ids"], draws)
     )
-    others = what % (manifest.vocab_size - 1)
+    what = tf.bitwise.bitwise_and(tf.bitwise.right_shift(what, _NOISE_BITS), bits)
+    others = tf.cast(what, tf.int32) % (manifest.vocab_size - 1)
     others += tf.cast(others >= end, tf.int32)
-    chosen = (whether < int(rate * 2**_NOISE_BITS)) & (ids != end) & (inputs["segment_ids"] > 0)
+    chosen = (ids != end) & (segments > 0)
     if manifest.first_id is not None:
         chosen &= ids != manifest.first_id
-    return inputs | {"input_ids": tf.where(chosen, others, ids)}
+    noisy = tf.tensor_scatter_nd_update(inputs["input_ids"], places, tf.where(chosen, others, ids))
+    return inputs | {"input_ids": noisy}
 
 
 def without_autotuning(batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -263,11 +265,20 @@ def _batches(rows: tf.data.Dataset, count: int, size: int, dataset: Dataset) -> 
     return _prefetched(counted).with_options(options)
 
 
-def _own_shares(whole: tf.Tensor, context: tf.distribute.InputContext) -> tf.Tensor:
-    """Cut this worker's rows from a global batch, as [its replicas, rows for each, ...]."""
-    workers = context.num_input_pipelines
-    shape = [workers, context.num_replicas_in_sync // workers, -1, *whole.shape[1:]]
-    return tf.reshape(whole, shape)[context.input_pipeline_id]
+def _own_rows(whole: tf.Tensor, context: tf.distribute.InputContext) -> tf.Tensor:
+    """Cut this worker's rows from a global batch."""
+    count = whole.shape[0] // context.num_input_pipelines
+    return whole[context.input_pipeline_id * count :][:count]
+
+
+def _by_replica(batches: tf.data.Dataset, context: tf.distribute.InputContext) -> tf.data.Dataset:
+    """Divide each of this worker's batches into one for each of its replicas."""
+    replicas = context.num_replicas_in_sync // context.num_input_pipelines
+
+    def divided(*batch: Any) -> Any:
+        return tf.nest.map_structure(lambda t: tf.reshape(t, [replicas, -1, *t.shape[1:]]), batch)
+
+    return batches if replicas == 1 else batches.map(divided).unbatch()
 
 
 def _endless(elements: tf.data.Dataset) -> tf.data.Dataset:
@@ -282,5 +293,7 @@ def _prefetched(batches: tf.data.Dataset) -> tf.data.Dataset:
 
 def _filled(rows: tf.Tensor, count: int) -> tf.Tensor:
     """Lengthen `rows` to `count`, with zeros or empty strings."""
+    if rows.shape[0] == count:
+        return rows
     filling = tf.zeros([count, *rows.shape[1:]], rows.dtype)
     return tf.ensure_shape(tf.concat([rows, filling], 0)[:count], filling.shape)
