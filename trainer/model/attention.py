@@ -5,6 +5,7 @@ import itertools
 import tensorflow as tf
 
 from tokenloom.trainer.model.backbone import Context
+from tokenloom.trainer.model.ops import softmax
 
 
 def attend(
@@ -29,9 +30,8 @@ def attend(
         scores = tf.matmul(queries, key[:, :, :stop], transpose_b=True)
         mask = tf.where(context.visible[:, None, start:stop, :stop], 0.0, -1e30)
         mask = tf.repeat(mask, group, axis=2) if group > 1 else mask
-        shares = tf.nn.softmax(tf.cast(scores, tf.float32) + mask)
-        shares = context.dropout(shares, f"{name}.{start}")
-        bands.append(tf.matmul(tf.cast(shares, value.dtype), value[:, :, :stop]))
+        shares = context.dropout(softmax(scores, mask), f"{name}.{start}")
+        bands.append(tf.matmul(shares, value[:, :, :stop]))
     mixed = tf.reshape(tf.concat(bands, axis=2), [batch, heads, length, group * size])
     return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, heads * group * size])
 
@@ -40,7 +40,8 @@ def _bands(length: int | None) -> list[tuple[int, int | None]]:
     """Divide the queries into ranges. Each skips the later keys, which it could not see anyway.
 
     Two bands save a quarter of attention's work and memory, and four save three eighths. More, or
-    bands of under 128 queries, gain nothing on a CPU and take longer to compile.
+    bands of under 128 queries, gain nothing on a CPU and take longer to compile. The bands are
+    the same on every device, because dropout's masks depend on them.
     """
     if length is None or length < 256:
         return [(0, None)]

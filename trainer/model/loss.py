@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tokenloom.trainer.model.ops import centred
+from tokenloom.trainer.model.ops import centred, has_accelerator
 
 Tiles = list[tf.Tensor]  # the parts of a tensor that is cut along the vocabulary
 
@@ -49,7 +49,7 @@ def _in_chunks(
     spare = [[0, count * size - tokens]]
     hidden = tf.reshape(tf.pad(hidden, [*spare, [0, 0]]), [count, size, width])
     targets, weights = (tf.reshape(tf.pad(t, spare), [count, size]) for t in (targets, weights))
-    rows = _tile_rows(width)
+    rows = table.shape[0] if has_accelerator() else _tile_rows(width)
     tiles = [table[first : first + rows] for first in range(0, table.shape[0], rows)]
 
     # On a CPU, a product that has to transpose its left side takes a quarter longer. So that is
@@ -75,15 +75,20 @@ def _in_chunks(
 
 
 def _chunk_tokens(vocabulary: int) -> int:
-    """A chunk has 16 MB of logits, but enough tokens to repay a pass over the table's gradient."""
-    return max((1 << 22) // vocabulary, 512)
+    """A chunk has 16 MB of logits, but enough tokens to repay a pass over the table's gradient.
+
+    An accelerator's has 512 MB. That pass moves 8 bytes for every 6 operations of a token, and an
+    H100 does about 300 operations for each byte it moves. So the pass takes as long as 400 tokens.
+    """
+    logits, fewest = (1 << 27, 2048) if has_accelerator() else (1 << 22, 512)
+    return max(logits // vocabulary, fewest)
 
 
 def _tile_rows(width: int) -> int:
-    """A tile holds 16 MB of the table.
+    """On a CPU, a tile holds 16 MB of the table.
 
     A larger product's scratch space is mapped and faulted in anew each time, which took a fifth of
-    the output layer's time with GPT-2's vocabulary on a CPU.
+    the output layer's time with GPT-2's vocabulary.
     """
     return max((1 << 22) // max(width, 512) // 128, 1) * 128
 

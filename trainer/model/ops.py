@@ -23,6 +23,11 @@ from tokenloom.trainer.model.config import NORM_EPSILON
 HOST_HAS_XLA = not any(distributions(name="tensorflow-tpu"))
 
 
+def has_accelerator() -> bool:
+    """Whether to shape the work for a GPU or a TPU, and not for a CPU's kernels and caches."""
+    return any(map(tf.config.list_logical_devices, ("GPU", "TPU")))
+
+
 @dataclass(frozen=True)
 class Dropout:
     """Dropout whose mask is a pure function of a row's key, the site and the element's place.
@@ -45,7 +50,7 @@ class Dropout:
         places = tf.cast(tf.range(tf.size(x) // tf.shape(keys)[0]), tf.uint32)
         bits = tf.reshape(_mix(_mix(places + first) ^ second), tf.shape(x))
         keep = bits >= _word(int(self.rate * 2**32))
-        return tf.where(keep, x * (1 / (1 - self.rate)), tf.zeros((), x.dtype))
+        return tf.cast(tf.where(keep, tf.cast(x, tf.float32) * (1 / (1 - self.rate)), 0.0), x.dtype)
 
 
 def _mix(bits: tf.Tensor) -> tf.Tensor:
@@ -127,6 +132,25 @@ def rotated(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:
         return tf.cast(turned, x.dtype)
 
     return tf.custom_gradient(lambda x: (turn(x, sin), lambda up: turn(up, -sin)))(x)
+
+
+def softmax(scores: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Compute the softmax of `scores + mask` in float32, and return it in the scores' type.
+
+    Only that result is kept for the gradient. In 16 bits it is a third of what would be otherwise.
+    """
+
+    @tf.custom_gradient
+    def shares_of(scores: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        shares = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32) + mask), scores.dtype)
+
+        def backward(up: tf.Tensor) -> tf.Tensor:
+            wide, up = tf.cast(shares, tf.float32), tf.cast(up, tf.float32)
+            return tf.cast((up - tf.reduce_sum(up * wide, -1, keepdims=True)) * wide, scores.dtype)
+
+        return shares, backward
+
+    return shares_of(scores)
 
 
 def linear(
@@ -238,7 +262,7 @@ def _transposed_product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """
     sizes = (a.shape[0], a.shape[1], b.shape[1])
     in_strips = all(size and size > _STRIP and size % _STRIP == 0 for size in sizes)
-    if not in_strips or any(map(tf.config.list_logical_devices, ("GPU", "TPU"))):
+    if not in_strips or has_accelerator():
         return tf.matmul(a, b, transpose_a=True)
     if a.shape[1] > b.shape[1]:
         return _transposed(tf.matmul(_transposed(b), a))

@@ -119,7 +119,7 @@ def test_it_can_be_given_once():
 
 
 def test_a_seed_gives_the_text_that_stored_datasets_rely_on():
-    """What is sampled is part of the dataset's format: see docs/formats.md before changing it."""
+    """What is sampled is part of the dataset's format: see docs/architecture.md first."""
     texts = [
         "the loom weaves a thread of wool and silk. " * 9,
         "станок ткёт нить из шерсти и шёлка",
