@@ -7,6 +7,7 @@ parameters, TensorFlow's BFC allocator.
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import platform
@@ -18,7 +19,7 @@ from importlib.util import find_spec
 from tokenloom.base.errors import TokenloomError
 from tokenloom.trainer.devices.compile_cache import use_compile_cache
 from tokenloom.trainer.devices.memory import machine_memory
-from tokenloom.trainer.devices.topology import on_a_tpu_vm
+from tokenloom.trainer.devices.topology import has_nvidia_gpu, on_a_tpu_vm
 
 _LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _STDERR = 2
@@ -30,7 +31,7 @@ for line in sys.stdin.buffer:
         os.write(2, line)
 """
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # parameters of glibc's mallopt
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8  # parameters of glibc's mallopt
 _MB = 1 << 20
 # From this many parameters on, a pool's fragments cost gigabytes, and page faults matter less.
 _LARGE_MODEL = 50_000_000
@@ -66,7 +67,7 @@ def import_tensorflow(tpu: str | None = None) -> None:
         os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
     shows_notes = os.environ.setdefault(_LEVEL, "3") == "0"
     try:
-        with contextlib.nullcontext() if shows_notes else _without_notes():
+        with contextlib.nullcontext() if shows_notes else _without_notes(), _collecting_later():
             importlib.import_module("tensorflow")
     except Exception as error:
         if tpu:  # with PJRT, the import itself looks for the chips
@@ -120,6 +121,18 @@ def _without_notes() -> Iterator[None]:
                 process.wait(2)
 
 
+@contextlib.contextmanager
+def _collecting_later() -> Iterator[None]:
+    """Pause the garbage collector, which would spend half a second on objects that all stay."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def retain_freed_memory(parameters: int = 0) -> None:
     """Keep the memory that one step frees for the next step.
 
@@ -137,3 +150,6 @@ def retain_freed_memory(parameters: int = 0) -> None:
         mallopt(_MMAP_THRESHOLD, 32 * _MB)  # the most that it allows
         mallopt(_TOP_PAD, 64 * _MB)
         mallopt(_TRIM_THRESHOLD, 1024 * _MB)
+        if parameters >= _LARGE_MODEL and not (has_nvidia_gpu() or on_a_tpu_vm()):
+            # With a heap for each thread, the steps cannot reuse the gigabyte that compiling frees.
+            mallopt(_ARENA_MAX, 1)
