@@ -50,6 +50,11 @@ class Document:
         return self.weight * self.size
 
 
+class _Segment(NamedTuple):
+    previous: int  # the token before it
+    tokens: NDArray[np.integer]
+
+
 class Reader:
     """Reads the parts of one dataset that a report looks at."""
 
@@ -124,7 +129,9 @@ class Reader:
         segments = self._segments(shard, [place for pieces in places for place in pieces])
         documents = []
         for entry, pieces in zip(entries, places, strict=True):
-            ids = np.concatenate([segments[place] for place in pieces])
+            ids = np.concatenate([segments[place].tokens for place in pieces])
+            if self.dataset.is_chat:  # a conversation's first token is only an input
+                ids = np.append(segments[pieces[0]].previous, ids)
             is_cut = len(pieces) < len(entry["rows"])
             is_whole = not is_cut and not self.dataset.is_chat  # a template has rendered that
             ids = ids[:-1] if is_whole else ids  # without end-of-text
@@ -137,7 +144,7 @@ class Reader:
 
     def _segments(
         self, shard: Shard, places: Sequence[tuple[int, int]]
-    ) -> dict[tuple[int, int], NDArray[np.integer]]:
+    ) -> dict[tuple[int, int], _Segment]:
         """Return the tokens at each row and segment. Only the blocks that hold one are read."""
         blocks, storage = self._blocks(shard), self.dataset.storage
         starts = np.cumsum([0, *(block.rows for block in blocks)])
@@ -145,7 +152,7 @@ class Reader:
         for place in places:
             wanted[int(np.searchsorted(starts, place[0], "right")) - 1].append(place)
 
-        def of_block(at: int) -> dict[tuple[int, int], NDArray[np.integer]]:
+        def of_block(at: int) -> dict[tuple[int, int], _Segment]:
             span = range(blocks[at].offset, blocks[at].offset + blocks[at].size)
             try:
                 examples = list(split_records(storage.read(shard.path, span)))
@@ -160,7 +167,8 @@ class Reader:
             for number, segment in wanted[at]:
                 row = decode_row(examples[number - starts[at]], self.dataset.manifest.token_dtype)
                 start = sum(row.segment_lengths[:segment])
-                found[number, segment] = row.tokens[start:][: row.segment_lengths[segment]].copy()
+                tokens = row.tokens[start:][: row.segment_lengths[segment]].copy()
+                found[number, segment] = _Segment(row.segment_previous[segment], tokens)
             return found
 
         return {k: v for found in storage.each(of_block, list(wanted)) for k, v in found.items()}

@@ -333,3 +333,12 @@ def test_a_chat_template_s_lines_are_not_said_to_go(tmp_path, page):
     assert "always stay" in text
     assert "would go" not in text
     assert "would remove" not in text
+
+
+def test_a_conversation_is_shown_from_its_first_token(tmp_path):
+    pairs = [{"prompt": f"Question {n}?", "completion": f"Reply {n}."} for n in range(20)]
+    tokenloom.prepare(pairs, tmp_path, chat=True, tokenizer="bytes", seq_len=16)
+    dataset = Dataset.open(tmp_path)
+    shown = sorted(document.text for document in Survey.of(Reader(dataset)).sample)
+    assert shown == sorted(document["text"] for document in dataset.documents())
+    assert shown[0].startswith("<|im_start|>user")
