@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import warn
-from tokenloom.evaluation.score import described, score_inputs
+from tokenloom.evaluation.score import described, score_inputs, suits
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.report.charts import Curves, colour_of, curves_of, overlaid
@@ -94,7 +94,10 @@ def compare(models: Sequence[str], inputs: Sequence[str], settings: ReadSettings
     entrants = list(map(_entrant, dict.fromkeys(models)))
     inputs = inputs or [_judging_dataset(entrants).path]
     text = described(inputs)
-    return Comparison(text, entrants, [score_inputs(e.name, inputs, settings) for e in entrants])
+    # A model that will be refused goes first, so that nobody waits for the others in vain.
+    names = sorted((e.name for e in entrants), key=lambda name: suits(name, inputs, settings))
+    scores = {name: score_inputs(name, inputs, settings) for name in names}
+    return Comparison(text, entrants, [scores[entrant.name] for entrant in entrants])
 
 
 def _entrant(name: str) -> Entrant:

@@ -8,6 +8,8 @@ from tokenloom.pipeline.dataset import Dataset, is_dataset
 from tokenloom.pipeline.inputs.tasks import texts
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.trainer.inference.score import Score, score_dataset, score_texts
+from tokenloom.trainer.model.config import sizes_of
+from tokenloom.trainer.runs.locate import locate
 
 
 def score_inputs(model: str, inputs: Sequence[Any], settings: ReadSettings) -> Score:
@@ -20,6 +22,16 @@ def score_inputs(model: str, inputs: Sequence[Any], settings: ReadSettings) -> S
             )
         return score_dataset(model, dataset)
     return score_texts(model, texts(inputs, settings), settings.chat)
+
+
+def suits(model: str, inputs: Sequence[Any], settings: ReadSettings) -> bool:
+    """Tell without scoring whether a model can take the inputs. Any can take plain text."""
+    files = locate(model)
+    tokenizer = files.require_tokenizer()
+    if (path := _dataset_among(inputs)) and (dataset := Dataset.open(path)).is_chat:
+        has_same_ids = tokenizer.sha256 == dataset.manifest.tokenizer_sha256
+        return has_same_ids and dataset.manifest.seq_len <= sizes_of(files.config).context
+    return not settings.chat or tokenizer.chat is not None
 
 
 def described(inputs: Sequence[str]) -> str:

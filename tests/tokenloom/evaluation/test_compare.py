@@ -84,3 +84,18 @@ def test_text_of_your_own_is_scored_as_eval_does(command, finished, tmp_path):
     )
     assert f"{score['bits_per_byte']:.4f}" in command("compare", model, "--text", "a.txt").out
     assert "Name some with --text" in command("compare", model, status=1).err
+
+
+@pytest.mark.parametrize("text", [["chats"], ["chats.jsonl", "--chat"]])
+def test_a_model_is_refused_before_any_is_scored(command, finished, tmp_path, monkeypatch, text):
+    pairs = [{"prompt": f"q{n}", "completion": f"a{n}"} for n in range(20)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    tokenloom.prepare("chats.jsonl", "chats", chat=True, tokenizer="bytes", seq_len=32)
+    sizes = {"layers": 1, "heads": 1, "width": 8, "batch_size": 2, "sample_tokens": 0}
+    tokenloom.train("chats", "run", steps=1, debug=True, **sizes)
+    monkeypatch.setattr(
+        "tokenloom.trainer.inference.score._loss_function", lambda _: pytest.fail("it is scored")
+    )
+    plain = finished[0] / "model"
+    refusal = command("compare", "run", plain, "--text", *text, status=1).err
+    assert f"{plain} has no chat template" in refusal
