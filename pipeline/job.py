@@ -92,6 +92,7 @@ class Job:
     census: str | None = None  # the file with the lines of earlier commits, if those are counted
     ngram: str = NGRAM  # the file that `ngram` learns from, after the first commit
     removed: tuple[str, ...] = ()  # the files of the hashes that stay out
+    borrows_tokenizer: bool = False  # whether --tokenizer names another dataset
 
     def scratch(self, name: str) -> str:
         """Return the name of a file that only this job uses, and that its commit makes stale."""

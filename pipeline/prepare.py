@@ -22,8 +22,16 @@ from tokenloom.base.progress import say, warn
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.cleaning import Cleaning
-from tokenloom.pipeline.dataset import Commit, Dataset, census, commits, dedup_index, housekeeping
-from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, Position, commit_name
+from tokenloom.pipeline.dataset import (
+    Commit,
+    Dataset,
+    census,
+    commits,
+    dedup_index,
+    housekeeping,
+    is_dataset,
+)
+from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, Position, commit_name
 from tokenloom.pipeline.formats import reads_documents
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Part
@@ -359,6 +367,7 @@ def _job_template(
         tokenizer=None,
         number=1,
         manifest=None,
+        borrows_tokenizer=tokenizer is not None and is_dataset(named.removesuffix(f"/{TOKENIZER}")),
     )
     return job, tokenizer
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.job import Job
+from tokenloom.pipeline.settings import TRAINED
 from tokenloom.pipeline.text.tokenizer import END_OF_TEXT, Ids, Tokenizer
 
 # GPT-2's tokenizer gives over 4 in English, and under this in Hindi, Arabic, Russian and Japanese.
-_POOR_BYTES_PER_TOKEN = 2.5
+POOR_BYTES_PER_TOKEN = 2.5
 _DECODED_DOCUMENTS = 256  # This many over all buckets, and at most 64 of one shard.
 _DECODED_BYTES = 1024
 
@@ -40,13 +41,19 @@ def _head(text: bytes) -> str:
     return text.decode(errors="ignore")
 
 
+def suits_any_text(tokenizer: str) -> bool:
+    """Whether this --tokenizer is bytes, or is learned from the text itself."""
+    return tokenizer == "bytes" or tokenizer.startswith(TRAINED)
+
+
 def judge(job: Job, fit: Counter[str]) -> None:
     if job.policy.is_increment and job.manifest is not None:
         return  # The warnings would come at every commit, and the tokenizer is frozen anyway.
     name = job.settings.tokenizer
     ratio = fit["bytes"] / max(fit["tokens"], 1)
-    chosen_for_the_text = name == "bytes" or job.settings.vocabulary_to_learn
-    if fit["tokens"] and ratio < _POOR_BYTES_PER_TOKEN and not chosen_for_the_text:
+    # Another dataset's tokenizer is named so that the two can be mixed, which a new one would undo.
+    is_settled = suits_any_text(name) or job.borrows_tokenizer
+    if fit["tokens"] and ratio < POOR_BYTES_PER_TOKEN and not is_settled:
         warn(
             f"the tokenizer {name} fits this text badly: {ratio:.1f} bytes per token, where 4 is "
             "usual.\nUnless you fine-tune its model, learn one with --tokenizer train:16384."

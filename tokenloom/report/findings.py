@@ -23,7 +23,7 @@ from tokenloom.base.errors import listed
 from tokenloom.base.progress import size
 from tokenloom.pipeline import extraction
 from tokenloom.pipeline.formats import HTML, format_by_name
-from tokenloom.pipeline.settings import TRAINED
+from tokenloom.pipeline.stages.tokenizer_check import POOR_BYTES_PER_TOKEN, suits_any_text
 from tokenloom.report.content import is_markup
 from tokenloom.report.drops import BAD_FILES, BAD_RECORDS
 from tokenloom.report.survey import Survey
@@ -31,9 +31,7 @@ from tokenloom.report.survey import Survey
 _NOTABLE = 0.05  # a share of the text, the documents or the files
 _NOTABLE_RECORDS = 0.01  # `prepare` itself stops at 5%
 _MOSTLY_DROPPED = 0.5
-# `prepare` warns at the same values.
-_POOR_BYTES_PER_TOKEN = 2.5
-_LEAST_VALIDATION_BYTES = 2000
+_LEAST_VALIDATION_BYTES = 2000  # `prepare` warns at the same value
 
 _FOR_BAD_INPUT = {
     "scanned": "Put the scans through OCR first.",
@@ -143,15 +141,16 @@ def _dropped(survey: Survey) -> Iterator[Finding]:
 
 
 def _tokenizer(survey: Survey) -> Iterator[Finding]:
-    fit, name = survey.fit, survey.settings["tokenizer"]
-    chosen_for_the_text = name == "bytes" or name.startswith(TRAINED)
-    if fit.bytes_per_token < _POOR_BYTES_PER_TOKEN and not chosen_for_the_text:
+    if suits_any_text(survey.settings["tokenizer"]):
+        return
+    fit = survey.fit
+    if fit.bytes_per_token < POOR_BYTES_PER_TOKEN:
         yield Finding(
             "The tokenizer fits badly.",
             f"It gives {fit.bytes_per_token:.1f} bytes per token, where 4 is usual.",
             "Unless you fine-tune its model, learn one with `--tokenizer train:16384`.",
         )
-    if fit.altered and not chosen_for_the_text:
+    if fit.altered:
         yield Finding(
             "The tokenizer changes the text.",
             f"{fit.altered:,} of {fit.whole:,} documents decode differently, and a model would "

@@ -56,6 +56,13 @@ def test_warnings_about_the_tokenizer(prepare, prose, capsys):
     assert "1 documents already end in a literal end-of-text" in log
 
 
+@pytest.mark.parametrize("file", ["", "/tokenizer.json"])
+def test_another_dataset_s_tokenizer_is_not_advised_against(prepare, capsys, file):
+    first = prepare(lambda: TEXTS, "a", tokenizer="train:300")
+    prepare(lambda: TEXTS[::-1], "b", tokenizer=first.path + file)
+    assert "train:16384" not in capsys.readouterr().err
+
+
 def test_a_large_vocabulary_with_baked_in_settings(prepare, texts_of):
     words = {f"w{n}": n for n in range(70_000)}
     tokenizer = tokenizers.Tokenizer(models.WordLevel(words, "w0"))
