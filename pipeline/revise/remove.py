@@ -2,10 +2,14 @@
 
 It takes no lock that a stream needs. If another job commits first, the work so far is kept, and
 only that commit is searched before the next try.
+
+A stream's waiting messages are dropped before the commit, so that a flush which has read them loses
+the race for its number, or is searched next. A text that only waits would then leave no trace after
+a kill, so its hash gets a commit of its own first.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -41,6 +45,12 @@ class Found:
     def __bool__(self) -> bool:
         return bool(self.documents or self.waiting or self.rejects)
 
+    @property
+    def only_waiting(self) -> list[Chosen]:
+        """The waiting messages whose text is in none of the documents."""
+        stored = {one.hash for one in self.documents}
+        return [one for one in self.waiting if one.hash not in stored]
+
 
 class _Edited(NamedTuple):
     """A shard after the removal."""
@@ -62,10 +72,16 @@ def remove(
         found.examples = removal.examples(dataset)
         if not found or not confirm(found):
             return found, None
+        has_barred = False  # once is enough, or a steady stream would hold the removal up for ever
         while True:
             found = removal.find(dataset := dataset.refreshed())
-            if removal.draft(dataset, found).commit():
-                return found, dataset.version + 1
+            draft = removal.draft(dataset, found)
+            if not has_barred and (unstored := found.only_waiting):
+                has_barred = Draft(dataset, removed=_write_hashes(draft, unstored)).commit()
+                continue
+            _drop_waiting(dataset, found.waiting)
+            if draft.commit():
+                return found, draft.number
 
 
 class _Removal:
@@ -150,13 +166,7 @@ class _Removal:
                     progress.advance()
                 if edits or any(self._scrubbed[name][1] for name in commit.rejects):
                     draft.commits.append(self._revised(draft, commit, edits))
-        listed = [self._hashes[hash][:3] for hash in sorted(self._hashes)]
-        table = pa.table([[row[at] for row in listed] for at in range(3)], index.HASHES)
-        draft.removed = draft.write("index", "removed.parquet", index.encode_sorted(table))
-        # A flush that has read these loses the race for the commit's number, or is searched next.
-        for name in {one.source for one in found.waiting}:
-            lines = {one.line for one in found.waiting if one.source == name}
-            messages.drop_from_batch(dataset.storage, name, lines)
+        draft.removed = _write_hashes(draft, self._hashes.values())
         return draft
 
     def _held_by(self, dataset: Dataset, shard: Shard) -> frozenset[bytes]:
@@ -224,6 +234,20 @@ class _Removal:
             dropped=dict(Counter(commit.dropped) + Counter({REMOVED: len(gone)})),
             copies=_recounted(commit.copies, made, sum(e.lost_copies for e in edits.values())),
         )
+
+
+def _write_hashes(draft: Draft, chosen: Iterable[Chosen]) -> str:
+    """Write the file of the hashes that stay out, and return its name."""
+    by_hash = {one.hash: one for one in chosen}
+    listed = [by_hash[hash][:3] for hash in sorted(by_hash)]
+    table = pa.table([[row[at] for row in listed] for at in range(3)], index.HASHES)
+    return draft.write("index", "removed.parquet", index.encode_sorted(table))
+
+
+def _drop_waiting(dataset: Dataset, waiting: Sequence[Chosen]) -> None:
+    for name in {one.source for one in waiting}:
+        lines = {one.line for one in waiting if one.source == name}
+        messages.drop_from_batch(dataset.storage, name, lines)
 
 
 def _with_texts(

@@ -199,6 +199,23 @@ def test_a_waiting_message_is_known_by_its_cleaned_text(tmp_path, stream, revise
     assert files_holding(tmp_path) == []
 
 
+def test_a_waiting_message_stays_out_wherever_a_kill_falls(tmp_path, killed, revise, texts_of):
+    def send(writer, name, texts):
+        batch = [messages.Message(name, lines(name, texts).encode())]
+        return messages.write_batch(writer.storage, batch)
+
+    settings = StreamSettings(tokenizer="bytes", val_fraction=0, id_field="id")
+    with open_writer(str(tmp_path / "out"), settings, policy=StreamPolicy()) as writer:
+        messages.flush_batches(writer, [send(writer, "first", ["one"])])
+        send(writer, "acme", [MARK])
+    for copy in killed("remove", "--id", "acme-*", "--yes"):
+        revise("remove", "--id", "acme-*", out=copy)
+        assert files_holding(copy) == []
+        with open_writer(str(copy), settings, policy=StreamPolicy()) as writer:
+            messages.flush_batches(writer, [send(writer, "other", [MARK])])
+            assert texts_of(writer.head) == ["one"]
+
+
 @pytest.mark.parametrize("words", [("--id", "müller-*"), ("--matching", f"^{MARK}\\sMüller")])
 @pytest.mark.parametrize("end", [None, -3], ids=["whole", "cut"])
 def test_a_rejected_message_is_searched_without_its_escapes(tmp_path, stream, revise, words, end):
