@@ -33,6 +33,11 @@ _NAVIGATION = etree.XPath(
     "[not(.//article or .//main)]"
 )
 _MAIN = etree.XPath("//main | //*[@role='main']")
+# This holds a heading and paragraphs, and nothing on its page marks the main text.
+_PLAIN_HOLDERS = etree.XPath(
+    "/html[not(.//article or .//main or .//@role='main')]"
+    "//*[self::body or self::div[not(@class or @id)]][h1 or h2][p]"
+)
 _DOCBOOK_PARTS = etree.XPath("/html/body/div[div/@class='titlepage']")
 
 
@@ -110,6 +115,20 @@ def _simplify(page: HtmlElement) -> None:
     if sum(map(_own_text, divs)) > sum(map(_own_text, main.iter("p"))):
         for div in divs:
             div.tag = "p"
+    _mark_plain_article(page)
+
+
+def _mark_plain_article(page: HtmlElement) -> None:
+    """Make an article of what holds most of a plain page's paragraphs, and a heading.
+
+    Where trafilatura finds no article, it gathers the paragraphs and leaves the headings out.
+    """
+    for holder in _PLAIN_HOLDERS(page):
+        if 2 * sum(map(_own_text, holder.findall("p"))) > sum(map(_own_text, page.iter("p"))):
+            article = holder.makeelement("article", {})
+            article.text, holder.text = holder.text, None
+            article.extend(list(holder))
+            holder.append(article)
 
 
 def _as_article(parts: list[HtmlElement]) -> None:

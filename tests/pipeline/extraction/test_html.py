@@ -94,3 +94,11 @@ def test_one_bad_byte_costs_one_character(make):
 def test_powers_and_empty_cells_keep_their_meaning():
     row = "<table><tr><td>a</td><td></td><td>10<sup>6</sup></td></tr></table>"
     assert whole_text(row.encode()) == "a | | 10^6"
+
+
+@pytest.mark.parametrize("wrapper", ["{}", "<div>{}</div>", "{}<footer><p>Imprint</p></footer>"])
+@pytest.mark.parametrize("paragraphs", [["Closed on Mondays."], [FIRST.strip(), SECOND.strip()]])
+def test_a_plain_page_keeps_its_heading(wrapper, paragraphs):
+    body = wrapper.format("<h1>Ferries</h1>" + "".join(f"<p>{one}</p>" for one in paragraphs))
+    page = f'<html><body><nav><a href="/">Home</a></nav>{body}</body></html>'
+    assert main_text(page.encode(), None) == "\n\n".join(["Ferries", *paragraphs])
