@@ -15,6 +15,7 @@ import orjson
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.dataset.commits import Ranges, ranges, spelled
+from tokenloom.pipeline.dataset.housekeeping import delete_folder
 from tokenloom.pipeline.storage import open_storage
 from tokenloom.pipeline.storage.base import scheme
 from tokenloom.retraining import lineage
@@ -153,17 +154,15 @@ class ModelRegistry:
                 self.remove(name)
 
     def remove(self, folder: str) -> None:
-        if os.path.islink(self._storage.path(folder)):  # the user has moved it; it is theirs now
-            self._storage.delete(folder)
-            return
-        if not scheme(self.out):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                # The config goes first, so that no one loads half a model.
-                Path(self._storage.path(folder), CONFIG).unlink(missing_ok=True)
-                shutil.rmtree(self._storage.path(folder))
-            return
-        for name in sorted(self._storage.names(folder), key=lambda n: not n.endswith(CONFIG)):
-            self.remove(name) if self._storage.names(name) else self._storage.delete(name)
+        path = self._storage.path(folder)
+        if os.path.islink(path):  # the user has moved it; it is theirs now
+            return self._storage.delete(folder)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self._storage.delete(f"{folder}/{CONFIG}")  # first, so that no one loads half a model
+            if self._storage.is_remote:
+                delete_folder(self._storage, folder)
+            else:  # a folder that cannot be deleted must not pass for gone
+                shutil.rmtree(path)
 
     def _claim(self) -> None:
         names = self._storage.names()
