@@ -201,7 +201,7 @@ class Writer:
                     f"{self.storage.path(MANIFEST)} is missing.",
                     advice="Restore it, or use --overwrite.",
                 )
-            self._head = dataclasses.replace(Dataset.open(self.storage.root), storage=self.storage)
+            self._head = Dataset.in_storage(self.storage)
         return self._head
 
     def check(self) -> None:

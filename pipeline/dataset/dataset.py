@@ -17,7 +17,6 @@ from tokenloom.pipeline.dataset import census, dedup_index, index, revisions
 from tokenloom.pipeline.dataset.commits import (
     History,
     digest_of_commit,
-    load_log,
     missing_commit,
     parse_json,
     ranges,
@@ -116,13 +115,16 @@ class Dataset:
             raise TokenloomError(f"{storage.root} {cause}.", advice=advice)
         data = storage.read(MANIFEST)
         manifest = parse_json(storage, MANIFEST, data, Manifest.from_json, MANIFEST_FORMAT)
-        stored, unsound = load_log(storage, version)
+        stored, revised, log, unsound = revisions.load(storage, version)
         if version is None and not stored:
             raise missing_commit(storage, 1)
-        revised = revisions.read(storage, stored)
-        log = revisions.applied(storage, stored, revised)
         manifest = revised[-1].manifest if revised else manifest
         return cls(storage, manifest, log, log, stored, revised, unsound)
+
+    @classmethod
+    def in_storage(cls, storage: Storage, version: int | None = None) -> Self:
+        """Open the dataset and keep this very storage, which may hold a bucket's lease."""
+        return replace(cls.open(storage.root, version), storage=storage)
 
     @property
     def path(self) -> str:
@@ -176,7 +178,7 @@ class Dataset:
         if not new:
             return self if whole else self._with(log, log, stored)
         if self.was_replaced() or revisions.read(self.storage, new):
-            return replace(self.open(self.path, version), storage=self.storage)
+            return self.in_storage(self.storage, version)
         log = History.joined([log, new])
         later = self._with(log, log, History.joined([stored, new]) if self.revisions else log)
         if whole and "positions" in vars(self):  # this spares a pass over the whole log

@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.pipeline.dataset import index, revisions
-from tokenloom.pipeline.dataset.commits import History, derived_damage, load_log, rows_of
+from tokenloom.pipeline.dataset.commits import History, derived_damage, rows_of
 from tokenloom.pipeline.dataset.index import Keys
 from tokenloom.pipeline.dataset.schema import FORMAT
 from tokenloom.pipeline.storage.base import Storage
@@ -212,9 +212,7 @@ def _select(
             if not _NAME.fullmatch(file.path):
                 raise
         storage.delete(file.path)  # so that it is merged anew, unless it has been superseded
-        stored, _ = load_log(storage, None)
-        log = revisions.applied(storage, stored, revisions.read(storage, stored))
-        history = log.between(file.first, file.last)
+        history = revisions.load(storage).log.between(file.first, file.last)
         return _select(storage, kind, _own_files(history, kind), *wanted)
 
     found = storage.each(of_file, np.flatnonzero(starts < stops).tolist())

@@ -13,7 +13,7 @@ import time
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset import census, dedup_index, revisions
-from tokenloom.pipeline.dataset.commits import SNAPSHOTS, list_snapshots, load_log
+from tokenloom.pipeline.dataset.commits import SNAPSHOTS, list_snapshots
 from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, SPLITS, TOKENIZER, commit_name
 from tokenloom.pipeline.storage.base import WORK, Storage
 
@@ -108,10 +108,9 @@ def delete_unnamed(storage: Storage, is_reviser: bool = False) -> bool:
     names = [name for folder in _FOLDERS for name in storage.names(folder)]
     scratch = list(filter(None, map(_SCRATCH.fullmatch, storage.names(WORK))))
     is_revising = not is_reviser and storage.exists(revisions.UNDER_WAY)
-    stored, _ = load_log(storage, max(commit_numbers(storage), default=0))
-    revised = revisions.read(storage, stored)
-    alive = {int(match[1]) for match in scratch} & {len(stored) + 1}
-    named = revisions.applied(storage, stored, revised).files() | revisions.files_of(revised)
+    _, revised, log, _ = revisions.load(storage, max(commit_numbers(storage), default=0))
+    alive = {int(match[1]) for match in scratch} & {len(log) + 1}
+    named = log.files() | revisions.files_of(revised)
     # If a commit names a file that is not there, the name may be damaged and the file among these.
     if all(map(storage.exists, named.difference(names))):
         unnamed = set(names) - named

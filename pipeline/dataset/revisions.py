@@ -23,13 +23,20 @@ While a revision is being made, the folder `.tokenloom-revising` exists.
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from tokenloom.pipeline.dataset import index
-from tokenloom.pipeline.dataset.commits import SCHEMA, History, Ranges, parse_json, table_of
+from tokenloom.pipeline.dataset.commits import (
+    SCHEMA,
+    History,
+    Ranges,
+    load_log,
+    parse_json,
+    table_of,
+)
 from tokenloom.pipeline.dataset.schema import (
     REVISION_FORMAT,
     Commit,
@@ -79,6 +86,20 @@ class Revision:
 
     def __str__(self) -> str:
         return f"commit {self.number} {'removed text from' if self.removed else 'rebuilt'} it"
+
+
+class Loaded(NamedTuple):
+    stored: History  # the commits as they were written
+    revisions: list[Revision]
+    log: History  # the commits as they read after the revisions
+    unsound: list[str]  # the snapshots that could not be used
+
+
+def load(storage: Storage, version: int | None = None) -> Loaded:
+    """Load the log up to commit `version`, by default the newest, and apply its revisions."""
+    stored, unsound = load_log(storage, version)
+    revisions = read(storage, stored)
+    return Loaded(stored, revisions, applied(storage, stored, revisions), unsound)
 
 
 def read(storage: Storage, stored: History) -> list[Revision]:

@@ -53,20 +53,16 @@ def revising(path: str) -> Iterator[Dataset]:
             ) from None
         try:
             _discard_staging(storage)
-            yield _opened(storage)
+            yield Dataset.in_storage(storage)
         finally:
             _discard_staging(storage)
-            after = _opened(storage)
+            after = Dataset.in_storage(storage)
             if after.revised_since(0 if may_be_unfinished else before.version):
                 storage.delete(_REPORT)
             _finish(after)
             stack.close()
             if not storage.is_remote:
                 housekeeping.delete_folder(storage, UNDER_WAY)
-
-
-def _opened(storage: Storage) -> Dataset:
-    return dataclasses.replace(Dataset.open(storage.root), storage=storage)
 
 
 @dataclass
