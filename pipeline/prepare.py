@@ -39,7 +39,7 @@ from tokenloom.pipeline.inputs import changes, feeds, generators
 from tokenloom.pipeline.inputs.listing import Listing, list_inputs
 from tokenloom.pipeline.inputs.tasks import Task, make_tasks
 from tokenloom.pipeline.job import Job, Policy, WorkerDied, share_tokenizer
-from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings
+from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings, with_format
 from tokenloom.pipeline.stages.commit import Conflict
 from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import WORK, Storage, StoreError, scheme
@@ -55,8 +55,6 @@ Unread = Callable[[Mapping[str, Position]], Sequence[Part]]
 # After a mistake the next job will differ, so its scratch files are deleted. After one of these
 # errors the same job will come again, and reuses them.
 _NO_MISTAKE = (WorkerDied, StoreError, Busy)
-
-_BEFORE_FORMATS = {"format": BASIC}  # how releases up to 0.2.0 read, which stored no --format
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ def as_dataset_reads(out: str, settings: S) -> S:
             FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError
         ):
             stored = orjson.loads(absolute_storage(out).read(MANIFEST))["settings"]
-            if (_BEFORE_FORMATS | stored)["format"] == BASIC:
+            if with_format(stored)["format"] == BASIC:
                 return dataclasses.replace(settings, format=BASIC)
     return settings
 
@@ -389,7 +387,7 @@ def _named_tokenizer(
 
 
 def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenizer | None) -> None:
-    stored, wanted = _BEFORE_FORMATS | head.manifest.settings, dict(recorded)
+    stored, wanted = with_format(head.manifest.settings), dict(recorded)
     changed = []
     if tokenizer is not None and tokenizer.sha256 == head.manifest.tokenizer_sha256:
         del wanted["tokenizer"]  # it is the same one, by whatever name

@@ -3,8 +3,9 @@
 import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.options import Settings, Spelling, option
@@ -14,6 +15,11 @@ AUTO, BASIC = "auto", "basic"
 _FORMATS = "text jsonl json csv tsv parquet arrow wiki html warc pdf docx epub xlsx zip tar"
 _SMALLEST_VOCABULARY = 257  # the bytes and end-of-text
 _LARGEST_VOCABULARY = 1 << 22
+
+
+def with_format(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete a manifest's settings. Up to 0.2.0 none had a --format, and all read as basic."""
+    return {"format": BASIC, **stored}
 
 
 @dataclass(frozen=True)

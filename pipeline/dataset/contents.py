@@ -57,11 +57,11 @@ class Contents:
                 found.append((previous, row.tokens[start : (start := start + length)]))
             return found
 
-        documents, is_chat = [], manifest.settings.get("chat")
+        documents = []
         for rows, places in zip(*(entries[name].to_pylist() for name in _PLACES), strict=True):
             pieces = [segments(row)[place] for row, place in zip(rows, places, strict=True)]
             ids = np.concatenate([tokens for _, tokens in pieces])
-            documents.append(np.append(pieces[0][0], ids) if is_chat else ids[:-1])
+            documents.append(np.append(pieces[0][0], ids) if manifest.is_chat else ids[:-1])
         return documents
 
     def without(self, unwanted: NDArray[np.bool_], manifest: Manifest) -> Self:
@@ -114,6 +114,11 @@ class Contents:
         storage.write(shard.path, data)
         storage.write(shard.index, listing)
         return shard, index.shard_blocks(shard.path, blocks)
+
+
+def originals_of(entries: pa.Table) -> pa.Table:
+    """Return the entries of an index that are not augmented copies."""
+    return entries.filter(entries["variant"].to_numpy() == 0)
 
 
 def _row_without(row: Row, places: set[int], padding: int) -> Row:

@@ -133,7 +133,7 @@ class Dataset:
     @property
     def is_chat(self) -> bool:
         """Whether it holds conversations, of which only the replies count in the loss."""
-        return bool(self.manifest.settings.get("chat"))
+        return self.manifest.is_chat
 
     def bytes_per_target(self, split: str) -> float:
         """Return how many bytes of text a token that counts in the loss stands for."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import orjson
 
-from tokenloom.pipeline.settings import PrepareSettings
+from tokenloom.pipeline.settings import PrepareSettings, ReadSettings, with_format
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 
 FORMAT = 1  # of a commit that adds text
@@ -60,6 +60,15 @@ class Manifest:
     ngram_checksum: str | None = None  # XXH3-128 of ngram.json
     first_id: int | None = None  # the token before each document, if that is not end-of-text
 
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.settings.get("chat"))
+
+    def read_settings(self) -> ReadSettings:
+        """Return the settings with which the dataset's inputs were read."""
+        stored = with_format(self.settings)
+        return ReadSettings(**{n: stored[n] for n in ReadSettings.names() if n in stored})
+
     def to_json(self) -> dict[str, Any]:
         """Leave out what format 1 lacks, unless the dataset needs it."""
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -75,7 +84,7 @@ class Manifest:
             raise ValueError(f"there is no token_dtype {manifest.token_dtype!r}")
         if manifest.format < 3 and (manifest.format == 1) != (manifest.ngram_checksum is None):
             raise ValueError("format 1 has no ngram_checksum, and format 2 always has one")
-        if manifest.format < 3 and (manifest.settings.get("chat") or manifest.first_id is not None):
+        if manifest.format < 3 and (manifest.is_chat or manifest.first_id is not None):
             raise ValueError("only format 3 has conversations or a first_id")
         _check_keys(manifest.val_threshold)
         return manifest

@@ -17,17 +17,13 @@ from tokenloom.pipeline.text.chat import ROLES, USER, Refused, Turn, encoder_of,
 from tokenloom.pipeline.text.tokenizer import Tokenizer
 
 
-def originals_of(entries: pa.Table) -> pa.Table:
-    return entries.filter(entries["variant"].to_numpy() == 0)
-
-
 def texts_of(
     contents: Contents, entries: pa.Table, manifest: Manifest, tokenizer: Tokenizer
 ) -> Iterator[tuple[str, bool]]:
     """Yield each entry's text, and whether its hash shows it to be the text that was read."""
     pairs = zip(contents.ids(manifest, entries), entries["hash"].to_pylist(), strict=True)
     for ids, hash in pairs:
-        if manifest.settings.get("chat"):
+        if manifest.is_chat:
             readings = map(text_of, _conversations_in(ids, tokenizer))
             found = next((one for one in readings if xxh3_128_digest(one.encode()) == hash), None)
             yield found or tokenizer.decode(ids), found is not None

@@ -23,16 +23,22 @@ from tokenloom.pipeline.augment.chain import is_self_contained
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.dataset import Commit, Dataset, Manifest, Shard, census, index, rewrites
 from tokenloom.pipeline.dataset.commits import History, rows_of
-from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.dataset.contents import Contents, originals_of
 from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, commit_name
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.graph import run_until
 from tokenloom.pipeline.inputs.tasks import Task
 from tokenloom.pipeline.job import Job, Policy
 from tokenloom.pipeline.prepare import Writer, check, open_writer
-from tokenloom.pipeline.revise.originals import originals_of, texts_of
+from tokenloom.pipeline.revise.originals import texts_of
 from tokenloom.pipeline.revise.transaction import STAGING, Draft, revising
-from tokenloom.pipeline.settings import AUTO, BASIC, CleanSettings, PrepareSettings, ReadSettings
+from tokenloom.pipeline.settings import (
+    AUTO,
+    CleanSettings,
+    PrepareSettings,
+    ReadSettings,
+    with_format,
+)
 from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import Storage
 from tokenloom.pipeline.text.repeated_lines import Census
@@ -134,7 +140,7 @@ def _settings(
 
     Cleaning that stays as it is has been done, and the split is given with each document.
     """
-    stored, changes = {"format": BASIC} | dataset.manifest.settings, dict(changes)
+    stored, changes = with_format(dataset.manifest.settings), dict(changes)
     if changes.get("tokenizer") == stored["tokenizer"] and stored["tokenizer"].startswith("train:"):
         del changes["tokenizer"]
     lacking = [step for step in stored["augment"] if not is_self_contained(step)]

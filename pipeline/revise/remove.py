@@ -21,10 +21,10 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import Progress
 from tokenloom.pipeline.dataset import Commit, Dataset, Shard, index, rewrites
 from tokenloom.pipeline.dataset.commits import ranges, rows_of
-from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.dataset.contents import Contents, originals_of
 from tokenloom.pipeline.dataset.revisions import REMOVED
 from tokenloom.pipeline.dataset.schema import NGRAM, ngram_file
-from tokenloom.pipeline.revise.originals import originals_of, texts_of
+from tokenloom.pipeline.revise.originals import texts_of
 from tokenloom.pipeline.revise.resample import COPY, Resampler, ngram_sample
 from tokenloom.pipeline.revise.selection import Chosen, Selection
 from tokenloom.pipeline.revise.transaction import Draft, revising

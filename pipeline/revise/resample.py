@@ -14,9 +14,9 @@ from tokenloom.pipeline.augment.sampling import SAMPLE_BYTES
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.dataset import Dataset, index
 from tokenloom.pipeline.dataset.commits import rows_of
-from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.dataset.contents import Contents, originals_of
 from tokenloom.pipeline.dataset.packing import pack_documents
-from tokenloom.pipeline.revise.originals import originals_of, texts_of
+from tokenloom.pipeline.revise.originals import texts_of
 
 COPY = ["hash", "source", "line", "variant"]  # the columns that tell copies apart
 

@@ -16,10 +16,9 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.cleaning.masking import as_cleaned
 from tokenloom.pipeline.dataset import Dataset, Shard, index
 from tokenloom.pipeline.dataset.commits import rows_of
-from tokenloom.pipeline.dataset.contents import Contents
+from tokenloom.pipeline.dataset.contents import Contents, originals_of
 from tokenloom.pipeline.formats.source import Notes, Source
-from tokenloom.pipeline.revise.originals import originals_of, texts_of
-from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.pipeline.revise.originals import texts_of
 from tokenloom.pipeline.storage.base import scheme
 
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')  # of JSON
@@ -113,8 +112,7 @@ class Selection:
     ) -> Iterator[Chosen]:
         """Choose among a stream's waiting messages, and those that repeat one of these hashes."""
         stored = dataset.manifest.settings
-        settings = ReadSettings(**{k: stored[k] for k in ReadSettings.names() if k in stored})
-        for documents in batch.batches(settings, Notes()):
+        for documents in batch.batches(dataset.manifest.read_settings(), Notes()):
             for text, line, id in zip(documents.texts, documents.lines, documents.ids, strict=True):
                 cleaned = as_cleaned(text, stored)
                 hash = xxh3_128_digest(cleaned.encode(errors="replace"))

@@ -31,9 +31,7 @@ from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs.changes import begins_with, is_untouched
 from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.inputs.tasks import EMPTY, UNREADABLE, read_batches
-from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.report.sample import HEAD_BYTES, Reader
-from tokenloom.report.sizes import stored_format
 
 # The reasons for which a whole file, or one record of a file, could not be read.
 BAD_FILES = (UNREADABLE, *LOSSES, NO_TEXT)
@@ -145,7 +143,7 @@ class _Sources:
     """Reads a dataset's sources again, until REREAD_BYTES are spent."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._settings = dataset, dataset.manifest.settings
+        self._dataset = dataset
         self._left = REREAD_BYTES
         self._positions: dict[int, dict[str, Position]] = {}
 
@@ -171,8 +169,7 @@ class _Sources:
         return source if is_same else None
 
     def _read(self, source: Source, lines: set[int]) -> dict[int, str]:
-        stored: dict[str, Any] = self._settings | {"format": stored_format(self._settings)}
-        settings = ReadSettings(**{n: stored[n] for n in ReadSettings.names() if n in stored})
+        stored, settings = self._dataset.manifest.settings, self._dataset.manifest.read_settings()
         # Text and tables are read only as far as needed, and other formats may be read whole.
         cost = cost_of(source, settings)
         if not self._spend(1 if cost == 1 else source.size * cost):
@@ -190,7 +187,9 @@ class _Sources:
             if self._left < 0:
                 found.pop(last, None)  # more records may start at that line
                 break
-        return {n: as_cleaned(text, stored) for n, text in found.items() if counts[n] == 1}
+        return {
+            n: as_cleaned(text, stored) for n, text in found.items() if counts[n] == 1
+        }
 
     def _spend(self, amount: int) -> bool:
         if amount > self._left:

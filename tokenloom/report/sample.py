@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from tokenloom.pipeline.dataset import SPLITS, BlockTable, Dataset, Shard, index
+from tokenloom.pipeline.dataset.contents import originals_of
 from tokenloom.pipeline.dataset.dataset import RowBlock
 from tokenloom.pipeline.dataset.tfrecord import DamagedRecord, decode_row, split_records
 
@@ -96,7 +97,7 @@ class Reader:
             some = shards[start : start + step]
             tables = self.dataset.storage.each(self.entries, [drawn.shard for drawn in some])
             for drawn, table in zip(some, tables, strict=True):
-                yield drawn, table.filter(table["variant"].to_numpy() == 0)
+                yield drawn, originals_of(table)
 
     def sample(self, sizes: NDArray[np.int64], weights: NDArray[np.float64]) -> list[Document]:
         """Draw original documents, given the sizes that `indexed` has and what each stands for."""

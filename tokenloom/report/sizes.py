@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenloom.base.progress import size
 from tokenloom.pipeline.dataset.commits import rows_of
 from tokenloom.pipeline.formats import chosen_format, format_by_name
-from tokenloom.pipeline.settings import BASIC
+from tokenloom.pipeline.settings import with_format
 from tokenloom.report.sample import Reader
 
 MOST_ROWS = 10
@@ -81,7 +81,7 @@ class Sizes:
         return self._summed(top if len(self.sources) > MOST_ROWS else lambda name: name[start:])
 
     def by_format(self, settings: Mapping[str, Any]) -> list[Share]:
-        return self._summed(lambda name: _format_name(name, stored_format(settings)))
+        return self._summed(lambda name: _format_name(name, with_format(settings)["format"]))
 
     def by_length(self) -> list[Share]:
         bins = np.searchsorted(_EDGES, self.lengths, "right")
@@ -102,11 +102,6 @@ class Sizes:
         if len(rows) <= MOST_ROWS + 1:
             return rows
         return [*rows[:MOST_ROWS], _total("", rows[MOST_ROWS:])]
-
-
-def stored_format(settings: Mapping[str, Any]) -> str:
-    """Return a dataset's --format. Releases that stored none read only text and tables."""
-    return settings.get("format") or BASIC
 
 
 def _format_name(source: str, choice: str) -> str:
