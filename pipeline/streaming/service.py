@@ -27,7 +27,7 @@ from tokenloom.pipeline.streaming.monitor import Monitor, Status, Totals
 from tokenloom.pipeline.streaming.settings import StreamSettings
 from tokenloom.pipeline.streaming.sources import kafka, pubsub
 from tokenloom.pipeline.streaming.sources.files import WatchedFiles
-from tokenloom.pipeline.streaming.sources.messages import Broker, Incoming, ReceivedMessages
+from tokenloom.pipeline.streaming.sources.incoming import Broker, Incoming, ReceivedMessages
 from tokenloom.pipeline.streaming.sources.posts import Posts, token_for
 from tokenloom.pipeline.usercode.load import names_code
 

@@ -36,7 +36,8 @@ from tokenloom.pipeline.streaming.flush import (
     validation_files,
 )
 from tokenloom.pipeline.streaming.settings import StreamSettings
-from tokenloom.pipeline.streaming.sources.messages import Incoming, flush_batches
+from tokenloom.pipeline.streaming.sources.incoming import Incoming
+from tokenloom.pipeline.streaming.sources.messages import flush_batches
 from tokenloom.pipeline.streaming.sources.scanner import (
     BucketScanner,
     FolderScanner,

@@ -18,13 +18,8 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.streaming.sources import offsets
-from tokenloom.pipeline.streaming.sources.messages import (
-    Broker,
-    BrokerRefusal,
-    Message,
-    messages_of,
-    waiting_batches,
-)
+from tokenloom.pipeline.streaming.sources.incoming import Broker, BrokerRefusal
+from tokenloom.pipeline.streaming.sources.messages import Message, messages_of, waiting_batches
 
 SCHEME = "kafka"
 _URL = re.compile(r"kafka://(?P<servers>[\w.:,\[\]-]+)/(?P<topic>[\w.-]+)", re.ASCII)

@@ -27,7 +27,8 @@ from tokenloom.pipeline.streaming.monitor import Status
 from tokenloom.pipeline.streaming.settings import StreamSettings
 from tokenloom.pipeline.streaming.sources import bodies
 from tokenloom.pipeline.streaming.sources.bodies import Refusal
-from tokenloom.pipeline.streaming.sources.messages import Incoming, Message
+from tokenloom.pipeline.streaming.sources.incoming import Incoming
+from tokenloom.pipeline.streaming.sources.messages import Message
 
 TOKEN = "TOKENLOOM_TOKEN"
 MOST_BYTES = 10_000_000

@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import warn
-from tokenloom.pipeline.streaming.sources.messages import Broker, BrokerRefusal, Message
+from tokenloom.pipeline.streaming.sources.incoming import Broker, BrokerRefusal
+from tokenloom.pipeline.streaming.sources.messages import Message
 
 _NAME = re.compile(r"projects/[^/]+/(?P<kind>subscriptions|topics)/[^/]+")
 _MOST_MESSAGES = 1000  # Pub/Sub's limit for one pull, whose ack ids then fit one request

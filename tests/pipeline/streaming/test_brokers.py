@@ -9,8 +9,9 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.streaming import service
 from tokenloom.pipeline.streaming.settings import StreamSettings
-from tokenloom.pipeline.streaming.sources import messages
-from tokenloom.pipeline.streaming.sources.messages import Broker, BrokerRefusal, Message
+from tokenloom.pipeline.streaming.sources import incoming, messages
+from tokenloom.pipeline.streaming.sources.incoming import Broker, BrokerRefusal
+from tokenloom.pipeline.streaming.sources.messages import Message
 
 
 class Topic(Broker):
@@ -40,7 +41,7 @@ class Topic(Broker):
 @pytest.fixture
 def stream(tmp_path, monkeypatch):
     """Stream until all is acknowledged. There is no dedup, which would hide a repeat."""
-    monkeypatch.setattr("tokenloom.pipeline.streaming.sources.messages._RETRY_SECONDS", 0)
+    monkeypatch.setattr("tokenloom.pipeline.streaming.sources.incoming._RETRY_SECONDS", 0)
 
     def run(topic, **options):
         def stopping():
@@ -99,19 +100,19 @@ def test_with_a_full_disk_messages_are_held_and_no_more_are_pulled(stream, texts
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(storage, batch)
 
-    monkeypatch.setattr(messages, "_HOLD_EVERY_SECONDS", 0.05)
-    monkeypatch.setattr(messages, "write_batch", write_after_three_holds)
+    monkeypatch.setattr(incoming, "_HOLD_EVERY_SECONDS", 0.05)
+    monkeypatch.setattr(incoming, "write_batch", write_after_three_holds)
     assert texts_of(stream(topic)) == ["a", "b", "c"]
     assert (pulled_meanwhile, topic.pulled) == ({(0, 1)}, [0, 1, 2])
 
 
 def test_messages_are_held_while_nobody_polls_and_handed_back_at_a_stop(writer, until, monkeypatch):
     """The service does not poll during a flush, or while one keeps failing."""
-    monkeypatch.setattr(messages, "_HOLD_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(incoming, "_HOLD_EVERY_SECONDS", 0.01)
     topic, one = Topic(["a"]), writer()
     pull, polled = topic.pull, []
     topic.pull = lambda: until(lambda: polled) and pull()
-    source = messages.ReceivedMessages(topic, one, one.settings)
+    source = incoming.ReceivedMessages(topic, one, one.settings)
     source.poll(0)
     polled.append(True)
     until(lambda: topic.holds > 1)

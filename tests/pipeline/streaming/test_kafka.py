@@ -10,7 +10,7 @@ from confluent_kafka import Consumer
 from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.streaming.sources import kafka, offsets
-from tokenloom.pipeline.streaming.sources.messages import BrokerRefusal, ReceivedMessages
+from tokenloom.pipeline.streaming.sources.incoming import BrokerRefusal, ReceivedMessages
 
 MockKafka = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/mock_kafka.py"))["MockKafka"]
 SECRET = "s3cret-of-the-test"

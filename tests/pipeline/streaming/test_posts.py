@@ -17,8 +17,9 @@ from tokenloom.cli.main import main
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.streaming.flush import NotYet
 from tokenloom.pipeline.streaming.monitor import Monitor, Status
-from tokenloom.pipeline.streaming.sources import messages, posts
-from tokenloom.pipeline.streaming.sources.messages import Message, ReceivedMessages
+from tokenloom.pipeline.streaming.sources import incoming, messages, posts
+from tokenloom.pipeline.streaming.sources.incoming import ReceivedMessages
+from tokenloom.pipeline.streaming.sources.messages import Message
 
 SECRET = "s3cret-of-the-test"
 
@@ -126,7 +127,7 @@ def test_nothing_is_acknowledged_while_intake_is_paused(listen, monkeypatch):
     server.status.paused = "the flush failed."
     assert "the flush failed" in refusal()
     server.status.paused = ""
-    monkeypatch.setattr(messages, "LARGEST_FLUSH", 1)
+    monkeypatch.setattr(incoming, "LARGEST_FLUSH", 1)
     assert server.post("a")[0] == 200 and not server.posts.trouble
     assert "faster than it is committed" in refusal()
     server.flush()

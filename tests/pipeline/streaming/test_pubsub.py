@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from tokenloom.cli.main import main
-from tokenloom.pipeline.streaming.sources import messages
+from tokenloom.pipeline.streaming.sources import incoming
 from tokenloom.pipeline.streaming.sources.pubsub import Subscription
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ def receive(writer):
 
     def start(name):
         one = writer()
-        sources.append(messages.ReceivedMessages(Subscription(name), one, one.settings))
+        sources.append(incoming.ReceivedMessages(Subscription(name), one, one.settings))
         return sources[-1]
 
     yield start
@@ -33,9 +33,9 @@ def test_a_message_does_not_expire_but_is_held_or_acknowledged(
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(messages, "_HOLD_EVERY_SECONDS", 0.05)
+    monkeypatch.setattr(incoming, "_HOLD_EVERY_SECONDS", 0.05)
     if disk == "full":
-        monkeypatch.setattr(messages, "write_batch", full)
+        monkeypatch.setattr(incoming, "write_batch", full)
     ours, neglected = (pubsub.subscribe(name, ack_deadline_seconds=2) for name in ("one", "two"))
     pubsub.publish(b"first")
     source = receive(ours)
