@@ -13,7 +13,8 @@ from tokenloom.base.progress import size
 from tokenloom.pipeline import formats
 from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.formats.source import CutShort, Notes, Part, Source
-from tokenloom.pipeline.inputs.changes import Changes, Positions, digest_of
+from tokenloom.pipeline.inputs.changes import Changes, Positions
+from tokenloom.pipeline.inputs.digests import digest_of
 from tokenloom.pipeline.inputs.listing import list_inputs
 from tokenloom.pipeline.inputs.tasks import read_batches
 from tokenloom.pipeline.job import Fault, Faulty, Job, Policy

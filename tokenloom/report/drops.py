@@ -28,7 +28,8 @@ from tokenloom.pipeline.dataset.schema import Position
 from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.formats import cost_of
 from tokenloom.pipeline.formats.source import Notes, Part, Source
-from tokenloom.pipeline.inputs.changes import begins_with, is_untouched
+from tokenloom.pipeline.inputs.changes import is_untouched
+from tokenloom.pipeline.inputs.digests import begins_with
 from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.inputs.tasks import EMPTY, UNREADABLE, read_batches
 from tokenloom.report.sample import HEAD_BYTES, Reader
@@ -187,9 +188,7 @@ class _Sources:
             if self._left < 0:
                 found.pop(last, None)  # more records may start at that line
                 break
-        return {
-            n: as_cleaned(text, stored) for n, text in found.items() if counts[n] == 1
-        }
+        return {n: as_cleaned(text, stored) for n, text in found.items() if counts[n] == 1}
 
     def _spend(self, amount: int) -> bool:
         if amount > self._left:

@@ -19,7 +19,8 @@ from tokenloom.pipeline import formats
 from tokenloom.pipeline.batch import MAX_RECORD_BYTES
 from tokenloom.pipeline.formats import compression
 from tokenloom.pipeline.formats.source import Source
-from tokenloom.pipeline.inputs.changes import Pinned, Positions, is_untouched
+from tokenloom.pipeline.inputs.changes import Positions, is_untouched
+from tokenloom.pipeline.inputs.digests import Pinned
 from tokenloom.pipeline.inputs.listing import UNREAD, suffixes, warn_of_documents
 from tokenloom.pipeline.job import Fault
 from tokenloom.pipeline.prepare import Writer

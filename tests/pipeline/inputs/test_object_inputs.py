@@ -17,7 +17,7 @@ from tokenloom.base.errors import TokenloomError
 from tokenloom.pipeline import formats
 from tokenloom.pipeline.formats.compression import zstd
 from tokenloom.pipeline.formats.source import Notes, Part
-from tokenloom.pipeline.inputs.changes import begins_with, digest_of
+from tokenloom.pipeline.inputs.digests import begins_with, digest_of
 from tokenloom.pipeline.inputs.listing import NothingYet, file_source, list_inputs
 from tokenloom.pipeline.inputs.tasks import documents, read_batches
 from tokenloom.pipeline.settings import ReadSettings

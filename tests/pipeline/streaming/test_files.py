@@ -9,7 +9,7 @@ import pytest
 from xxhash import xxh3_128_digest
 
 from tokenloom.pipeline.formats.source import Source
-from tokenloom.pipeline.inputs import changes
+from tokenloom.pipeline.inputs import digests
 from tokenloom.pipeline.streaming.flush import NotYet
 from tokenloom.pipeline.streaming.sources import files, scanner
 
@@ -110,15 +110,15 @@ def test_a_rotated_log_lands_once_with_the_lines_it_gained_last(inbox, watched):
 
 
 def test_a_large_log_is_not_hashed_from_its_start_again(inbox, watched, monkeypatch):
-    monkeypatch.setattr(changes, "LARGE_LOG", 0)
+    monkeypatch.setattr(digests, "LARGE_LOG", 0)
     (inbox / "a.jsonl").write_bytes(lines("a"))
     service = watched()
     service.flush()
-    state = changes._hashed[str(inbox / "a.jsonl")].state
+    state = digests._hashed[str(inbox / "a.jsonl")].state
     append(inbox / "a.jsonl", lines("b"))
     assert service.flush() == ["a", "b"]
-    assert changes._hashed[str(inbox / "a.jsonl")].state is state
-    monkeypatch.setattr(changes, "LARGE_LOG", 1000)  # as `prepare` hashes it
+    assert digests._hashed[str(inbox / "a.jsonl")].state is state
+    monkeypatch.setattr(digests, "LARGE_LOG", 1000)  # as `prepare` hashes it
     append(inbox / "a.jsonl", lines("c"))
     assert watched().flush() == ["a", "b", "c"]
 

@@ -12,7 +12,7 @@ import pytest
 from tokenloom import TokenloomError
 from tokenloom.pipeline import formats
 from tokenloom.pipeline.formats.source import Notes, Part, Source
-from tokenloom.pipeline.inputs import changes
+from tokenloom.pipeline.inputs import changes, digests
 from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.inputs.tasks import read_batches
 from tokenloom.pipeline.settings import PrepareSettings
@@ -275,7 +275,7 @@ def replace_by_its_like(path, data, how):
 
 @pytest.mark.parametrize("how", ["in place", "renamed over"])
 def test_a_stream_reads_a_file_of_equal_size_and_time(log, watched, monkeypatch, how):
-    monkeypatch.setattr(changes, "LARGE_LOG", 0)
+    monkeypatch.setattr(digests, "LARGE_LOG", 0)
     texts = ["x" * 5000 + middle + "x" * 5000 for middle in "abc"]
     log.path.write_bytes(lines(texts[0]))
     service = watched()
