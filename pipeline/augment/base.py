@@ -39,6 +39,12 @@ class TextAugmenter(BuiltIn):
         raise NotImplementedError
 
 
+def places_of(batch: DocumentBatch) -> list[str]:
+    """Name each document for an error's message."""
+    pairs = zip(batch.column("source"), batch.lines, strict=True)
+    return [source if line is None else f"{source}, line {line}" for source, line in pairs]
+
+
 Edit = tuple[int, int, str]  # (start, end, new) replaces text[start:end] with `new`.
 
 

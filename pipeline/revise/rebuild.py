@@ -19,7 +19,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenloom.base.errors import TokenloomError, listed
 from tokenloom.base.options import flag
 from tokenloom.pipeline import runners
-from tokenloom.pipeline.augment.chain import is_self_contained
+from tokenloom.pipeline.augment.specs import is_self_contained
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.dataset import Commit, Dataset, Manifest, Shard, census, index, rewrites
 from tokenloom.pipeline.dataset.commits import History, rows_of

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from tokenloom.base.progress import warn
 from tokenloom.pipeline.augment import Augmentation
-from tokenloom.pipeline.augment.chain import is_self_contained
 from tokenloom.pipeline.augment.sampling import SAMPLE_BYTES
+from tokenloom.pipeline.augment.specs import is_self_contained
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.dataset import Dataset, index
 from tokenloom.pipeline.dataset.commits import rows_of

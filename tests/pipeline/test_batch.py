@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 from tokenloom.pipeline import batch, cleaning, formats
-from tokenloom.pipeline.augment import chain
+from tokenloom.pipeline.augment import specs
 from tokenloom.pipeline.augment.base import TextAugmenter
 from tokenloom.pipeline.batch import DocumentBatch, Drop
 from tokenloom.pipeline.stages import plan, read, write
@@ -56,7 +56,7 @@ def test_a_column_reaches_augmenters_and_the_packer(
     packed, pack = [], write._pack
     monkeypatch.setattr(write, "_pack", spy)
     monkeypatch.setattr(cleaning, "built_in_filters", lambda settings: {"language": detect})
-    monkeypatch.setitem(chain.BUILT_IN, "label", Label)
+    monkeypatch.setitem(specs.BUILT_IN, "label", Label)
     monkeypatch.setattr(formats, "PART_BYTES", 4000)
     monkeypatch.setattr(read, "SPILL_WEIGHT", 1)
     monkeypatch.setattr(plan, "_buckets", lambda weight: 3)

@@ -21,7 +21,7 @@ import tokenloom
 import tokenloom.beam
 from tokenloom.api import PrepareResult
 from tokenloom.cli.commands import COMMANDS, parser_for
-from tokenloom.pipeline.augment.chain import BUILT_IN
+from tokenloom.pipeline.augment.specs import BUILT_IN
 from tokenloom.pipeline.settings import PrepareSettings
 from tokenloom.pipeline.streaming.monitor import Monitor, Status
 from tokenloom.pipeline.streaming.settings import StreamSettings

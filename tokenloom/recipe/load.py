@@ -266,7 +266,7 @@ def _gguf(given: _Given) -> str:
 
 def _check_augmenters(given: _Given) -> None:
     """Refuse a mistyped augmenter while its line in the recipe is still known."""
-    from tokenloom.pipeline.augment.chain import check_spelling
+    from tokenloom.pipeline.augment.specs import check_spelling
 
     for spec in given.value:
         try:

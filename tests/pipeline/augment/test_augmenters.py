@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.pipeline.augment.chain import TEXT_AUGMENTERS, Substitute, parse
+from tokenloom.pipeline.augment.specs import TEXT_AUGMENTERS, Substitute, parse
 from tokenloom.pipeline.text.graphemes import cuts
 
 CLUSTERS = ["क्ष", "त्रि", "بَ", "น้ำ", "👨‍👩‍👧", "🇩🇪", "1️⃣", "\r\n", "\u1112\u1161\u11ab"]

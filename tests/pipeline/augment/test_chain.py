@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tokenloom import TokenloomError
-from tokenloom.pipeline.augment import Augmentation, chain
+from tokenloom.pipeline.augment import Augmentation, chain, specs
 from tokenloom.pipeline.augment.base import TextAugmenter
 from tokenloom.pipeline.batch import DocumentBatch
 from tokenloom.pipeline.text.pretrained import load_tokenizer
@@ -89,7 +89,7 @@ def test_a_step_gets_many_documents_a_call_and_the_batch_decides_nothing(
             numbers = [rng.integers(5) for rng in rngs]
             return [f"{text}{n}" if n else "" for text, n in zip(batch.texts, numbers, strict=True)]
 
-    monkeypatch.setitem(chain.BUILT_IN, "numbering", Numbering)
+    monkeypatch.setitem(specs.BUILT_IN, "numbering", Numbering)
     monkeypatch.setattr(chain, "BATCH_BYTES", batch_bytes)
     augmentation = Augmentation.from_specs(["numbering", "typo:p=0.5,rate=0.2"], 1, 0)
     sizes, texts, tokenizer = [], prose(50), load_tokenizer("bytes")
