@@ -9,7 +9,7 @@ from typing import Any
 import distributed
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import say
+from tokenloom.base.progress import counted, say
 from tokenloom.pipeline.inputs.tasks import Task
 from tokenloom.pipeline.job import Job
 from tokenloom.pipeline.runners import beam, outcome
@@ -39,7 +39,7 @@ def run(job: Job, tasks: list[Task]) -> None:
                 ) from None
             with result.client:  # closing it cancels whatever is left
                 count = len(result.client.nthreads())
-                say(f"Running on Dask, with {count:,} worker{'s' * (count != 1)} so far.")
+                say(f"Running on Dask, with {counted(count, 'worker')} so far.")
                 beam.wait_for(result, job.storage)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import size, warn
+from tokenloom.base.progress import counted, size, warn
 from tokenloom.pipeline.dataset import Commit, census, index
 from tokenloom.pipeline.dataset.housekeeping import retire_commits
 from tokenloom.pipeline.dataset.schema import MANIFEST, commit_name, json_file
@@ -70,7 +70,7 @@ def _judge(job: Job, tally: Tally) -> None:
     is_whole = not job.policy.is_increment
     if tally.frozen and is_whole and "val" not in splits and job.settings.val_fraction != 0:
         warn(
-            f"there is no validation set, with {tally.kept:,} document{'s' * (tally.kept != 1)} "
+            f"there is no validation set, with {counted(tally.kept, 'document')} "
             "kept. To cut a text file into more, use --document paragraph or --document line."
         )
     elif tally.frozen and is_whole and "val" in splits:
@@ -89,7 +89,7 @@ def _judge_validation(job: Job, tally: Tally) -> None:
     whole = amount + with_copies / (1 + (job.settings.copies or 0))
     if whole >= SMALLEST_CORPUS and (count == 1 or amount < SMALLEST_CORPUS / 10):
         warn(
-            f"the validation split is {count:,} document{'s' * (count != 1)} of {size(amount)}, so "
+            f"the validation split is {counted(count, 'document')} of {size(amount)}, so "
             "it may favour a checkpoint or a setting by chance. Use a larger --val-fraction, or "
             "cut a text file into more documents with --document paragraph."
         )

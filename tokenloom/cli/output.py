@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.base.options import Spelling
-from tokenloom.base.progress import duration, escaped
+from tokenloom.base.progress import counted, duration, escaped
 
 if TYPE_CHECKING:
     from tokenloom.pipeline.prepare import Prepared
@@ -44,14 +44,14 @@ def dataset_rows(summary: Mapping[str, Any]) -> dict[str, str]:
         rows[split] = "empty"
         if totals["rows"]:
             rows[split] = (
-                f"{count(totals['rows'], 'row')} of {summary['seq_len']:,}, "
-                f"{count(totals['tokens'], 'token')}, {totals['fill']:.2%} full"
+                f"{counted(totals['rows'], 'row')} of {summary['seq_len']:,}, "
+                f"{counted(totals['tokens'], 'token')}, {totals['fill']:.2%} full"
             )
     return rows
 
 
 def trained(result: "TrainResult", planned_steps: int, spell: Spelling) -> str:
-    steps = count(result.step, "step")
+    steps = counted(result.step, "step")
     title = f"Trained {result.path} to {steps} in {duration(result.wall_seconds)}."
     if not result.trained:
         title = f"{result.path} has its {steps} already. A larger {spell('steps')} extends it."
@@ -138,7 +138,3 @@ def _accounting(read: int, kept: int, dropped: Mapping[str, int]) -> str:
 
 def _by_kind(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts.items())
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tokenloom.base.errors import listed
-from tokenloom.base.progress import size
+from tokenloom.base.progress import counted, size
 from tokenloom.pipeline import extraction
 from tokenloom.pipeline.formats import HTML, format_by_name
 from tokenloom.pipeline.stages.tokenizer_check import POOR_BYTES_PER_TOKEN, suits_any_text
@@ -163,7 +163,7 @@ def _validation(survey: Survey) -> Iterator[Finding]:
     count, amount = (survey.summary["splits"]["val"][key] for key in ("documents", "text_bytes"))
     is_declined = survey.settings["val_fraction"] == 0 and not count
     if (count < 2 or amount < _LEAST_VALIDATION_BYTES) and not is_declined:
-        held_out = f"{count:,} document{'s' * (count != 1)} of {size(amount)}"
+        held_out = f"{counted(count, 'document')} of {size(amount)}"
         yield Finding(
             f"There is {'little' if count else 'no'} validation text.",
             f"A score on {held_out} may favour a checkpoint by chance."

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import escaped
+from tokenloom.base.progress import counted, escaped
 from tokenloom.cli import output
 from tokenloom.cli.arguments import Parser, UsageError
 
@@ -76,9 +76,9 @@ def _agrees() -> bool:
 
 
 def _amounts(found: "Found") -> str:
-    amounts = [output.count(len(found.documents), "document")]
-    amounts += [output.count(len(found.waiting), "waiting message")] * bool(found.waiting)
-    amounts += [f"the text of {output.count(found.rejects, 'reject')}"] * bool(found.rejects)
+    amounts = [counted(len(found.documents), "document")]
+    amounts += [counted(len(found.waiting), "waiting message")] * bool(found.waiting)
+    amounts += [f"the text of {counted(found.rejects, 'reject')}"] * bool(found.rejects)
     return ", ".join(amounts)
 
 
