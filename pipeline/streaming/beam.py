@@ -34,6 +34,7 @@ from tokenloom.pipeline import graph
 from tokenloom.pipeline.dataset import housekeeping
 from tokenloom.pipeline.dataset.schema import commit_name
 from tokenloom.pipeline.formats.source import Source
+from tokenloom.pipeline.inputs.changes import is_untouched
 from tokenloom.pipeline.inputs.feeds import is_feed
 from tokenloom.pipeline.inputs.listing import NothingYet, list_inputs
 from tokenloom.pipeline.prepare import Writer, as_dataset_reads, check, open_writer
@@ -427,10 +428,7 @@ class FileBacklog(Backlog):
             source
             for source in files
             if source not in self._taken
-            and not (
-                (read := known.get(source.name))
-                and (read.size, read.modified_ns) == (source.size, source.modified_ns)
-            )
+            and not (source.name in known and is_untouched(source, known[source.name]))
         ]
 
     def listed(self, name: str) -> Source | None:

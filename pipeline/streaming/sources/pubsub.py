@@ -37,9 +37,8 @@ class Subscription(Broker):
                 advice="Install it with: pip install 'tokenloom[gcp]'",
             ) from None
         try:
-            self._client = SubscriberClient(
-                credentials=credentials
-            )  # it heeds PUBSUB_EMULATOR_HOST
+            # The client heeds PUBSUB_EMULATOR_HOST.
+            self._client = SubscriberClient(credentials=credentials)
         except GoogleAuthError:
             raise TokenloomError(
                 f"cannot read {name}: there are no Google credentials.",
