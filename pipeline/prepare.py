@@ -22,8 +22,16 @@ from tokenloom.base.progress import say, warn
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.augment import Augmentation
 from tokenloom.pipeline.cleaning import Cleaning
-from tokenloom.pipeline.dataset import Commit, Dataset, census, commits, dedup_index, housekeeping
-from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, Position, commit_name
+from tokenloom.pipeline.dataset import (
+    Commit,
+    Dataset,
+    census,
+    commits,
+    dedup_index,
+    housekeeping,
+    is_dataset,
+)
+from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, Position, commit_name
 from tokenloom.pipeline.formats import reads_documents
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Part
@@ -31,7 +39,7 @@ from tokenloom.pipeline.inputs import changes, feeds, generators
 from tokenloom.pipeline.inputs.listing import Listing, list_inputs
 from tokenloom.pipeline.inputs.tasks import Task, make_tasks
 from tokenloom.pipeline.job import Job, Policy, WorkerDied, share_tokenizer
-from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings
+from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings, with_format
 from tokenloom.pipeline.stages.commit import Conflict
 from tokenloom.pipeline.storage import absolute_storage
 from tokenloom.pipeline.storage.base import WORK, Storage, StoreError, scheme
@@ -47,8 +55,6 @@ Unread = Callable[[Mapping[str, Position]], Sequence[Part]]
 # After a mistake the next job will differ, so its scratch files are deleted. After one of these
 # errors the same job will come again, and reuses them.
 _NO_MISTAKE = (WorkerDied, StoreError, Busy)
-
-_BEFORE_FORMATS = {"format": BASIC}  # how releases up to 0.2.0 read, which stored no --format
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ def as_dataset_reads(out: str, settings: S) -> S:
             FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError
         ):
             stored = orjson.loads(absolute_storage(out).read(MANIFEST))["settings"]
-            if (_BEFORE_FORMATS | stored)["format"] == BASIC:
+            if with_format(stored)["format"] == BASIC:
                 return dataclasses.replace(settings, format=BASIC)
     return settings
 
@@ -193,7 +199,7 @@ class Writer:
                     f"{self.storage.path(MANIFEST)} is missing.",
                     advice="Restore it, or use --overwrite.",
                 )
-            self._head = dataclasses.replace(Dataset.open(self.storage.root), storage=self.storage)
+            self._head = Dataset.in_storage(self.storage)
         return self._head
 
     def check(self) -> None:
@@ -359,6 +365,7 @@ def _job_template(
         tokenizer=None,
         number=1,
         manifest=None,
+        borrows_tokenizer=tokenizer is not None and is_dataset(named.removesuffix(f"/{TOKENIZER}")),
     )
     return job, tokenizer
 
@@ -380,7 +387,7 @@ def _named_tokenizer(
 
 
 def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenizer | None) -> None:
-    stored, wanted = _BEFORE_FORMATS | head.manifest.settings, dict(recorded)
+    stored, wanted = with_format(head.manifest.settings), dict(recorded)
     changed = []
     if tokenizer is not None and tokenizer.sha256 == head.manifest.tokenizer_sha256:
         del wanted["tokenizer"]  # it is the same one, by whatever name

@@ -28,12 +28,11 @@ from tokenloom.pipeline.dataset.schema import Position
 from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.formats import cost_of
 from tokenloom.pipeline.formats.source import Notes, Part, Source
-from tokenloom.pipeline.inputs.changes import begins_with, is_untouched
+from tokenloom.pipeline.inputs.changes import is_untouched
+from tokenloom.pipeline.inputs.digests import begins_with
 from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.inputs.tasks import EMPTY, UNREADABLE, read_batches
-from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.report.sample import HEAD_BYTES, Reader
-from tokenloom.report.sizes import stored_format
 
 # The reasons for which a whole file, or one record of a file, could not be read.
 BAD_FILES = (UNREADABLE, *LOSSES, NO_TEXT)
@@ -145,7 +144,7 @@ class _Sources:
     """Reads a dataset's sources again, until REREAD_BYTES are spent."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._settings = dataset, dataset.manifest.settings
+        self._dataset = dataset
         self._left = REREAD_BYTES
         self._positions: dict[int, dict[str, Position]] = {}
 
@@ -171,8 +170,7 @@ class _Sources:
         return source if is_same else None
 
     def _read(self, source: Source, lines: set[int]) -> dict[int, str]:
-        stored: dict[str, Any] = self._settings | {"format": stored_format(self._settings)}
-        settings = ReadSettings(**{n: stored[n] for n in ReadSettings.names() if n in stored})
+        stored, settings = self._dataset.manifest.settings, self._dataset.manifest.read_settings()
         # Text and tables are read only as far as needed, and other formats may be read whole.
         cost = cost_of(source, settings)
         if not self._spend(1 if cost == 1 else source.size * cost):

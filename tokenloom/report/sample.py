@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from tokenloom.pipeline.dataset import SPLITS, BlockTable, Dataset, Shard, index
+from tokenloom.pipeline.dataset.contents import originals_of
 from tokenloom.pipeline.dataset.dataset import RowBlock
 from tokenloom.pipeline.dataset.tfrecord import DamagedRecord, decode_row, split_records
 
@@ -48,6 +49,11 @@ class Document:
     def mass(self) -> float:
         """How many bytes of the dataset it stands for."""
         return self.weight * self.size
+
+
+class _Segment(NamedTuple):
+    previous: int  # the token before it
+    tokens: NDArray[np.integer]
 
 
 class Reader:
@@ -91,7 +97,7 @@ class Reader:
             some = shards[start : start + step]
             tables = self.dataset.storage.each(self.entries, [drawn.shard for drawn in some])
             for drawn, table in zip(some, tables, strict=True):
-                yield drawn, table.filter(table["variant"].to_numpy() == 0)
+                yield drawn, originals_of(table)
 
     def sample(self, sizes: NDArray[np.int64], weights: NDArray[np.float64]) -> list[Document]:
         """Draw original documents, given the sizes that `indexed` has and what each stands for."""
@@ -124,7 +130,9 @@ class Reader:
         segments = self._segments(shard, [place for pieces in places for place in pieces])
         documents = []
         for entry, pieces in zip(entries, places, strict=True):
-            ids = np.concatenate([segments[place] for place in pieces])
+            ids = np.concatenate([segments[place].tokens for place in pieces])
+            if self.dataset.is_chat:  # a conversation's first token is only an input
+                ids = np.append(segments[pieces[0]].previous, ids)
             is_cut = len(pieces) < len(entry["rows"])
             is_whole = not is_cut and not self.dataset.is_chat  # a template has rendered that
             ids = ids[:-1] if is_whole else ids  # without end-of-text
@@ -137,7 +145,7 @@ class Reader:
 
     def _segments(
         self, shard: Shard, places: Sequence[tuple[int, int]]
-    ) -> dict[tuple[int, int], NDArray[np.integer]]:
+    ) -> dict[tuple[int, int], _Segment]:
         """Return the tokens at each row and segment. Only the blocks that hold one are read."""
         blocks, storage = self._blocks(shard), self.dataset.storage
         starts = np.cumsum([0, *(block.rows for block in blocks)])
@@ -145,7 +153,7 @@ class Reader:
         for place in places:
             wanted[int(np.searchsorted(starts, place[0], "right")) - 1].append(place)
 
-        def of_block(at: int) -> dict[tuple[int, int], NDArray[np.integer]]:
+        def of_block(at: int) -> dict[tuple[int, int], _Segment]:
             span = range(blocks[at].offset, blocks[at].offset + blocks[at].size)
             try:
                 examples = list(split_records(storage.read(shard.path, span)))
@@ -160,7 +168,8 @@ class Reader:
             for number, segment in wanted[at]:
                 row = decode_row(examples[number - starts[at]], self.dataset.manifest.token_dtype)
                 start = sum(row.segment_lengths[:segment])
-                found[number, segment] = row.tokens[start:][: row.segment_lengths[segment]].copy()
+                tokens = row.tokens[start:][: row.segment_lengths[segment]].copy()
+                found[number, segment] = _Segment(row.segment_previous[segment], tokens)
             return found
 
         return {k: v for found in storage.each(of_block, list(wanted)) for k, v in found.items()}

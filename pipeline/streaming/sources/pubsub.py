@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import warn
-from tokenloom.pipeline.streaming.sources.messages import Broker, BrokerRefusal, Message
+from tokenloom.pipeline.streaming.sources.incoming import Broker, BrokerRefusal
+from tokenloom.pipeline.streaming.sources.messages import Message
 
 _NAME = re.compile(r"projects/[^/]+/(?P<kind>subscriptions|topics)/[^/]+")
 _MOST_MESSAGES = 1000  # Pub/Sub's limit for one pull, whose ack ids then fit one request
@@ -36,9 +37,8 @@ class Subscription(Broker):
                 advice="Install it with: pip install 'tokenloom[gcp]'",
             ) from None
         try:
-            self._client = SubscriberClient(
-                credentials=credentials
-            )  # it heeds PUBSUB_EMULATOR_HOST
+            # The client heeds PUBSUB_EMULATOR_HOST.
+            self._client = SubscriberClient(credentials=credentials)
         except GoogleAuthError:
             raise TokenloomError(
                 f"cannot read {name}: there are no Google credentials.",
