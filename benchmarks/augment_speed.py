@@ -16,7 +16,7 @@ import numpy as np
 from measuring import machine, measure
 
 from tokenloom.pipeline.augment.base import Editor
-from tokenloom.pipeline.augment.chain import parse
+from tokenloom.pipeline.augment.specs import parse
 
 
 def broken_pairs(texts: list[str], copies: list[str]) -> float:

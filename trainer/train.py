@@ -19,6 +19,7 @@ from tokenloom.trainer.devices.startup import import_tensorflow, retain_freed_me
 from tokenloom.trainer.devices.team import Team
 from tokenloom.trainer.devices.topology import Topology, choose, has_nvidia_gpu
 from tokenloom.trainer.model.config import sizes_of
+from tokenloom.trainer.model.huggingface import ModelFiles
 from tokenloom.trainer.runs import checkpoints
 from tokenloom.trainer.runs.mirror import WorkingCopy, working_copy
 from tokenloom.trainer.runs.plan import for_replicas
@@ -91,6 +92,11 @@ def train(
                 rows = sum(p.dataset.totals("train")["rows"] for p in run.phases[0].parts(datasets))
                 plan = for_replicas(run.plan, settings, strategy.num_replicas_in_sync, rows)
                 is_open = settings.precision == "auto" and device_kind(strategy) == "CPU"
+                # Weights that begin as exact bfloat16 numbers are rounded back to those until they
+                # have moved far, so a short run would score another model than it exports.
+                is_open &= not (
+                    isinstance(start.weights, ModelFiles) and start.weights.is_bfloat16()
+                )
                 if not team.any(not (is_open and suits_bfloat16(sizes_of(plan.config).width))):
                     plan = replace(plan, cpu_precision="bfloat16")
                 start = replace(start, run=run.planned(plan))

@@ -14,7 +14,7 @@ from tokenloom.pipeline.batch import MALFORMED, TOO_LARGE, DocumentBatch
 from tokenloom.pipeline.dataset.index import Keys, numbers_of
 from tokenloom.pipeline.extraction import LOSSES, NO_TEXT
 from tokenloom.pipeline.formats.source import Notes, Part, Source
-from tokenloom.pipeline.inputs.changes import content_of
+from tokenloom.pipeline.inputs.digests import content_of
 from tokenloom.pipeline.inputs.tasks import UNREADABLE, Task
 from tokenloom.pipeline.job import Fault, Job, shared_tokenizer
 from tokenloom.pipeline.stages import conversations

@@ -31,7 +31,7 @@ for line in sys.stdin.buffer:
         os.write(2, line)
 """
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8  # parameters of glibc's mallopt
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8  # for glibc's mallopt
 _MB = 1 << 20
 # From this many parameters on, a pool's fragments cost gigabytes, and page faults matter less.
 _LARGE_MODEL = 50_000_000

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import say, warn
+from tokenloom.base.progress import counted, say, warn
 from tokenloom.trainer.devices.startup import tpu_failure
 from tokenloom.trainer.devices.team import Array, Team
 from tokenloom.trainer.devices.topology import Topology, has_nvidia_gpu
@@ -123,7 +123,7 @@ def describe(strategy: tf.distribute.Strategy, workers: int) -> str:
     kind, count = device_kind(strategy), strategy.num_replicas_in_sync
     name = "TPUStrategy" if kind == "TPU" else "MultiWorker" * (workers > 1) + "MirroredStrategy"
     spread = f" on {workers} workers" if workers > 1 else ""
-    return f"{count} {kind} device{'s' * (count > 1)}{spread} ({name})"
+    return f"{counted(count, f'{kind} device')}{spread} ({name})"
 
 
 class _Mirrored(tf.distribute.MirroredStrategy):

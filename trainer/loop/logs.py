@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tokenloom.base.errors import listed
-from tokenloom.base.progress import duration, say, warn
+from tokenloom.base.progress import counted, duration, say, warn
 from tokenloom.pipeline.dataset.commits import spelled
 from tokenloom.trainer.data.mixture import Mixture, kind_shares
 from tokenloom.trainer.loop.step import StepResult
@@ -111,8 +111,8 @@ class Forecast:
         if self._seconds >= self.ENOUGH_SECONDS and steps_left:
             expected = duration(steps_left * self._seconds / self._steps)
             say(
-                f"Expect about {expected} for the {steps_left:,} step{'s' * (steps_left > 1)} "
-                "left, plus evaluations. Ctrl-C saves and stops."
+                f"Expect about {expected} for the {counted(steps_left, 'step')} left, "
+                "plus evaluations. Ctrl-C saves and stops."
             )
 
 

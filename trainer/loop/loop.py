@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tokenloom.base.errors import Diverged, TokenloomError, listed
-from tokenloom.base.progress import Progress, say, warn
+from tokenloom.base.progress import Progress, counted, say, warn
 from tokenloom.base.signals import Interruption
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.trainer.data import mixture
@@ -104,7 +104,7 @@ class Loop:
         if idle := learner.idle_replicas:
             replicas, rows = learner.strategy.num_replicas_in_sync, self._start.run.plan.batch_size
             warn(
-                f"a batch of {rows:,} row{'s' * (rows > 1)} leaves {idle} of the {replicas} "
+                f"a batch of {counted(rows, 'row')} leaves {idle} of the {replicas} "
                 f"replicas idle. A new run with --batch-size "
                 f"{learner.rows_at_once * learner.accumulate} would use them all."
             )

@@ -228,6 +228,9 @@ class StepFunctions:
 
         def one(handles: list[tf.Tensor]) -> StepResult:
             element, waited = _timed(lambda: batches.fetch(handles))
+            if device_kind(self._strategy) == "CPU":  # a lone core would read the clock last
+                with tf.control_dependencies([waited]):
+                    element = tf.nest.map_structure(tf.identity, element, expand_composites=True)
             sums, update = self._until_applied(element)
             sums = tf.cast(sums, tf.float64)
             return StepResult(sums[:-1], sums[-1], waited, update.rate, update.norm)

@@ -102,6 +102,11 @@ class ModelFiles:
             except safetensors.SafetensorError as error:
                 raise TokenloomError(f"{path} is damaged: {error}") from None
 
+    def is_bfloat16(self) -> bool:
+        """Whether the weights were stored in that type, as far as the config tells."""
+        fields = _read_json(path) if (path := self.file(CONFIG)) else {}
+        return "bfloat16" in (fields.get("dtype"), fields.get("torch_dtype"))
+
     def _weight_files(self) -> dict[str, Path]:
         if path := self.file(WEIGHTS):
             return {WEIGHTS: path}

@@ -2,12 +2,14 @@
 
 import glob
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
 from small_run import OPTIONS, ended, launch, run
 
+from tokenloom import export, train
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.trainer.devices import topology
 from tokenloom.trainer.devices.strategy import make_strategy
@@ -31,6 +33,17 @@ def test_a_new_run_records_a_cpu_s_bfloat16_and_an_older_one_keeps_float32(
 
     assert trained("old", 1, False) == trained("old", 2, True) == (False, 2)
     assert trained("new", 1, True) == trained("new", 2, False) == (True, 3)
+
+
+@pytest.mark.parametrize(("stored", "chosen"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_weights_that_bfloat16_would_round_back_are_tuned_in_float32(
+    data, reference, tmp_path, monkeypatch, capsys, stored, chosen
+):
+    monkeypatch.setattr(optimizer, "suits_bfloat16", lambda width: True)
+    config = Path(export(reference, tmp_path / "base"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": stored}))
+    train(data, tmp_path / "run", init=config.parent, batch_size=4, steps=1, debug=True)
+    assert f"in {chosen}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(["GPU:0"], "NCCL"), ([], "AUTO")])
