@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import size, warn
+from tokenloom.base.progress import counted, size, warn
 from tokenloom.pipeline.augment import sampling
 from tokenloom.pipeline.dataset import Manifest
 from tokenloom.pipeline.dataset.index import Keys
@@ -238,7 +238,7 @@ def _judge(job: Job, tasks: list[TaskRead], tally: Tally) -> list[str]:
         )
     if lost := sum(tally.dropped[reason] for reason in LOSSES):
         warnings.append(
-            f"{lost:,} document{'s' * (lost != 1)} gave no text; rejects/ lists all. The first:\n"
+            f"{counted(lost, 'document')} gave no text; rejects/ lists all. The first:\n"
             + _examples(tasks, LOSSES)
         )
     if is_empty:

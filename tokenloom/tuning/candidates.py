@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
-from tokenloom.pipeline.augment.chain import parse
+from tokenloom.base.progress import counted
 from tokenloom.pipeline.augment.sampling import Ngram
+from tokenloom.pipeline.augment.specs import parse
 from tokenloom.recipe.load import Recipe
 from tokenloom.recipe.suggest.mix import Mix, odds_times, usual_edits
 from tokenloom.recipe.write import Choice
@@ -149,7 +150,7 @@ def _size(now: Candidate) -> Iterator[Change]:
         heads += sign * max(heads // 4, 1)
         shape = Shape(max(now.shape.layers + sign, 1), heads, heads * _HEAD_WIDTH)
         if heads > 0:
-            label = f"{shape.layers} layer{'s' * (shape.layers > 1)} of width {shape.width}"
+            label = f"{counted(shape.layers, 'layer')} of width {shape.width}"
             yield Change("width", label, now._replace(shape=shape))
 
 

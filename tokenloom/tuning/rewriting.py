@@ -10,8 +10,8 @@ gets all of the answers, and otherwise they are deleted with the trials.
 import math
 from collections.abc import Sequence
 
-from tokenloom.pipeline.augment.chain import parse
 from tokenloom.pipeline.augment.rewrite import Rewrite
+from tokenloom.pipeline.augment.specs import parse
 from tokenloom.recipe.load import Recipe
 
 
