@@ -17,7 +17,6 @@ import orjson
 from xxhash import xxh3_64_hexdigest
 
 from tokenloom.base.errors import Busy, TokenloomError
-from tokenloom.base.options import differences
 from tokenloom.base.progress import say, warn
 from tokenloom.pipeline import runners
 from tokenloom.pipeline.augment import Augmentation
@@ -31,7 +30,14 @@ from tokenloom.pipeline.dataset import (
     housekeeping,
     is_dataset,
 )
-from tokenloom.pipeline.dataset.schema import MANIFEST, NGRAM, TOKENIZER, Position, commit_name
+from tokenloom.pipeline.dataset.schema import (
+    MANIFEST,
+    MESSAGES,
+    NGRAM,
+    TOKENIZER,
+    Position,
+    commit_name,
+)
 from tokenloom.pipeline.formats import reads_documents
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Part
@@ -39,6 +45,7 @@ from tokenloom.pipeline.inputs import changes, feeds, generators
 from tokenloom.pipeline.inputs.listing import Listing, list_inputs
 from tokenloom.pipeline.inputs.tasks import Task, make_tasks
 from tokenloom.pipeline.job import Job, Policy, WorkerDied, share_tokenizer
+from tokenloom.pipeline.mismatch import Mismatch
 from tokenloom.pipeline.settings import AUTO, BASIC, PrepareSettings, with_format
 from tokenloom.pipeline.stages.commit import Conflict
 from tokenloom.pipeline.storage import absolute_storage
@@ -197,7 +204,7 @@ class Writer:
             if not self.storage.exists(MANIFEST):
                 raise TokenloomError(
                     f"{self.storage.path(MANIFEST)} is missing.",
-                    advice="Restore it, or use --overwrite.",
+                    advice="Restore it from a copy. Without it, the dataset cannot be read.",
                 )
             self._head = Dataset.in_storage(self.storage)
         return self._head
@@ -260,7 +267,9 @@ class Writer:
                 self.storage, self.settings, self._policy, head
             )
         if head is not None:
-            _refuse_changes(head, self._template.recorded, self._tokenizer)
+            _refuse_changes(
+                head, self._template.recorded, self._tokenizer, self._policy.is_increment
+            )
         return self._template
 
     def _new_job(self, template: Job, head: Dataset | None, tasks: list[Task]) -> Job:
@@ -386,19 +395,17 @@ def _named_tokenizer(
     return tokenizer
 
 
-def _refuse_changes(head: Dataset, recorded: dict[str, Any], tokenizer: Tokenizer | None) -> None:
+def _refuse_changes(
+    head: Dataset, recorded: dict[str, Any], tokenizer: Tokenizer | None, is_stream: bool
+) -> None:
     stored, wanted = with_format(head.manifest.settings), dict(recorded)
-    changed = []
     if tokenizer is not None and tokenizer.sha256 == head.manifest.tokenizer_sha256:
         del wanted["tokenizer"]  # it is the same one, by whatever name
-    elif tokenizer is not None and wanted["tokenizer"] == stored["tokenizer"]:
-        changed.append(f"the content of --tokenizer {stored['tokenizer']} has changed")
-    if changed := changed + differences(stored, wanted):
-        raise TokenloomError(
-            f"{head.path} was made with other settings: {'; '.join(changed)}.",
-            advice="Change them with tokenloom rebuild. Or use --overwrite to start afresh, or "
-            "another --out.",
-        )
+    is_new = tokenizer is not None and wanted.get("tokenizer") == stored["tokenizer"]
+    if mismatch := Mismatch(head.path, stored, wanted, is_new, is_stream):
+        if any(name.startswith(MESSAGES) for name in head.positions):
+            mismatch = dataclasses.replace(mismatch, is_only_copy=True)
+        raise mismatch.error()
 
 
 def _short_name(item: Any) -> str:

@@ -16,6 +16,7 @@ FORMAT = 1  # of a commit that adds text
 REVISION_FORMAT = 2  # of a commit that revises earlier ones
 MANIFEST_FORMAT = 3  # the newest; see `manifest_format`
 SPLITS = ("train", "val")
+MESSAGES = "messages:"  # this begins the name of an input that is a batch of messages
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 NGRAM = "ngram.json"  # the texts that the augmenter `ngram` learns from

@@ -301,7 +301,9 @@ def unread_generators(listing: Listing, known: Positions, out: str) -> list[Gene
         elif generator.source.digest not in digests:
             raise TokenloomError(
                 f"the code of {generator.source.name} has changed since {out} was made from it.",
-                advice="Use --overwrite to start afresh, or another --out.",
+                advice="Undo that change to go on. Or use --overwrite to start afresh, or another "
+                "--out.",
+                option="overwrite",
             )
     return unread
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from tokenloom.base.errors import TokenloomError
 from tokenloom.base.progress import size
 from tokenloom.pipeline import formats
+from tokenloom.pipeline.dataset.schema import MESSAGES
 from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.formats.source import CutShort, Notes, Part, Source
 from tokenloom.pipeline.inputs.changes import Changes, Positions
@@ -27,7 +28,6 @@ from tokenloom.pipeline.text.vocabulary import SAMPLE_BYTES
 # request to stop is soon heeded.
 LARGEST_FLUSH = 256_000_000
 
-MESSAGES = "messages:"  # this begins the name of a batch of messages in the dataset
 
 # The kinds of `Fault`. The first three are the file's own, and the last two may pass.
 UNREADABLE, CUT_SHORT, NO_SUCH_FIELD = "unreadable", "cut short", "no such field"

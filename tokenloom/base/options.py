@@ -131,7 +131,9 @@ class Settings:
                     raise ValueError(f"{option.name} cannot be {value!r}")
 
 
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def differences(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], spell: Spelling = flag
+) -> list[str]:
     """Return one phrase per setting that differs, such as "--seed was 0 and is now 1".
 
     A setting that `stored` lacks came with a later release, and counts as unset there.
@@ -143,7 +145,7 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[st
         return "unset" if value is None else str(value)
 
     return [
-        f"{flag(name)} was {shown(stored.get(name))} and is now {shown(value)}"
+        f"{spell(name)} was {shown(stored.get(name))} and is now {shown(value)}"
         for name, value in wanted.items()
         if (stored[name] != value if name in stored else value)
     ]

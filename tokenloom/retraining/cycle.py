@@ -17,6 +17,7 @@ from tokenloom.pipeline.dataset import Dataset, is_dataset
 from tokenloom.pipeline.dataset.commits import ranges, spelled
 from tokenloom.pipeline.inputs.listing import NothingYet
 from tokenloom.pipeline.inputs.tasks import texts
+from tokenloom.pipeline.mismatch import OtherSettings
 from tokenloom.pipeline.prepare import prepare
 from tokenloom.recipe.load import Recipe
 from tokenloom.retraining import gate, lineage
@@ -87,6 +88,13 @@ class _Cycle:
                 ) from None
             except NothingYet as nothing:  # an inbox may be empty
                 say(nothing.problem)
+            except OtherSettings as error:
+                raise error.mismatch.error(in_recipe=True, has_overwrite=False) from None
+            except TokenloomError as error:
+                if error.option != "overwrite":  # a flag that `retrain` lacks
+                    raise
+                advice = "Undo that change to go on, or give the recipe another out."
+                raise TokenloomError(error.problem, advice=advice) from None
         if dataset is None:
             if not state.version and not is_dataset(recipe.dataset):
                 return f"{recipe.dataset} has no commit yet."

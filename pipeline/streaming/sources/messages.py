@@ -28,6 +28,7 @@ from tokenloom.base.errors import TokenloomError, check_format
 from tokenloom.pipeline import formats
 from tokenloom.pipeline.batch import BATCH_BYTES, MALFORMED, DocumentBatch
 from tokenloom.pipeline.dataset.index import Keys
+from tokenloom.pipeline.dataset.schema import MESSAGES
 from tokenloom.pipeline.formats.fields import Fields
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs.changes import Positions
@@ -35,11 +36,7 @@ from tokenloom.pipeline.inputs.listing import file_source
 from tokenloom.pipeline.prepare import Writer
 from tokenloom.pipeline.settings import ReadSettings
 from tokenloom.pipeline.storage.base import WORK, Storage
-from tokenloom.pipeline.streaming.flush import (
-    MESSAGES,
-    Flushed,
-    flush,
-)
+from tokenloom.pipeline.streaming.flush import Flushed, flush
 from tokenloom.pipeline.streaming.sources import offsets
 
 FORMAT = 2  # of a raw batch, and of a file of ids; format 1 knows a message by its id alone

@@ -40,9 +40,13 @@ def execute(arguments: Namespace) -> None:
     dataset = recipe.dataset
     run, model = (os.path.join(recipe.out, name) for name in ("run", "model"))
 
+    from tokenloom.pipeline.mismatch import OtherSettings
     from tokenloom.pipeline.prepare import prepare
 
-    prepared = prepare(recipe.inputs, dataset, recipe.prepare)
+    try:
+        prepared = prepare(recipe.inputs, dataset, recipe.prepare)
+    except OtherSettings as error:
+        raise error.mismatch.error(in_recipe=True) from None
     output.show(output.prepared(prepared), end="\n\n")
 
     from tokenloom.trainer.train import train
