@@ -112,6 +112,8 @@ class Dataset:
         if not is_dataset(path):
             cause = "is not a finished dataset" if storage.exists("") else "does not exist"
             advice = f"Make it with: tokenloom prepare INPUT --out {storage.root}"
+            if is_dataset(inner := storage.path("dataset")):  # it is a recipe's `out`
+                cause, advice = "is not a dataset", f"Did you mean {inner}?"
             raise TokenloomError(f"{storage.root} {cause}.", advice=advice)
         data = storage.read(MANIFEST)
         manifest = parse_json(storage, MANIFEST, data, Manifest.from_json, MANIFEST_FORMAT)

@@ -8,6 +8,7 @@ the race for its number, or is searched next. A text that only waits would then 
 a kill, so its hash gets a commit of its own first.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from tokenloom.pipeline.dataset import Commit, Dataset, Shard, index, rewrites
 from tokenloom.pipeline.dataset.commits import ranges, rows_of
 from tokenloom.pipeline.dataset.contents import Contents, originals_of
 from tokenloom.pipeline.dataset.revisions import REMOVED
-from tokenloom.pipeline.dataset.schema import NGRAM, ngram_file
+from tokenloom.pipeline.dataset.schema import MESSAGES, NGRAM, ngram_file
 from tokenloom.pipeline.revise.originals import texts_of
 from tokenloom.pipeline.revise.resample import COPY, Resampler, ngram_sample
 from tokenloom.pipeline.revise.selection import Chosen, Selection
@@ -31,6 +32,8 @@ from tokenloom.pipeline.revise.transaction import Draft, revising
 from tokenloom.pipeline.streaming.sources import messages
 
 _SHOWN = 5
+_NAMES_SHOWN = 3
+_CRAWL = re.compile(r"\.(warc|wet)\b", re.IGNORECASE)  # a page's id is its URL
 
 
 @dataclass
@@ -41,6 +44,10 @@ class Found:
     waiting: list[Chosen] = field(default_factory=list)  # messages that are not committed yet
     rejects: int = 0  # that quote it
     examples: list[tuple[Chosen, str]] = field(default_factory=list)  # with their texts
+    unmatched: Selection = field(default_factory=Selection)  # the selectors that chose no document
+    # Some of the dataset's own, to show beside an --id or a --source that chose none.
+    real_ids: list[str] = field(default_factory=list)
+    real_sources: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.documents or self.waiting or self.rejects)
@@ -70,6 +77,18 @@ def remove(
         removal = _Removal(selection)
         found = removal.find(dataset)
         found.examples = removal.examples(dataset)
+        found.unmatched = selection.unmatched([*found.documents, *found.waiting])
+        if found.unmatched.ids:
+            found.real_ids = _some(dataset, "id")
+        if found.unmatched.sources:
+            found.real_sources = _some(dataset, "source")
+        is_by_id_alone = selection.ids and selection == Selection(selection.ids)
+        if is_by_id_alone and not (found or found.real_ids or _may_have_ids(dataset)):
+            raise TokenloomError(
+                f"{path} was made without --id-field, so no document has an id, and nothing was "
+                "removed.",
+                advice="Select by file with --source, or by text with --matching.",
+            )
         if not found or not confirm(found):
             return found, None
         has_barred = False  # once is enough, or a steady stream would hold the removal up for ever
@@ -234,6 +253,26 @@ class _Removal:
             dropped=dict(Counter(commit.dropped) + Counter({REMOVED: len(gone)})),
             copies=_recounted(commit.copies, made, sum(e.lost_copies for e in edits.values())),
         )
+
+
+def _some(dataset: Dataset, column: str) -> list[str]:
+    """Return a few of the documents' ids or sources."""
+    values: dict[str, None] = {}
+    for shard in dataset.shards():
+        distinct = index.read(dataset.storage, shard.index)[column].drop_null().unique()
+        values |= dict.fromkeys(distinct[:_NAMES_SHOWN].to_pylist())
+        if len(values) >= _NAMES_SHOWN:
+            break
+    return sorted(values)[:_NAMES_SHOWN]
+
+
+def _may_have_ids(dataset: Dataset) -> bool:
+    """Whether anything that came can have had an id, though an earlier removal took it out."""
+    return bool(
+        dataset.manifest.settings.get("id_field")
+        or any(name.startswith(MESSAGES) or _CRAWL.search(name) for name in dataset.positions)
+        or list(messages.waiting_batches(dataset.storage))
+    )
 
 
 def _write_hashes(draft: Draft, chosen: Iterable[Chosen]) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cached_property
@@ -82,11 +82,39 @@ class Selection:
     def _texts(self) -> list[re.Pattern[str]]:
         return list(map(re.compile, self.patterns))
 
+    @cached_property
+    def _found_patterns(self) -> set[str]:
+        """The patterns that some text has had so far."""
+        return set()
+
+    def _is_in(self, text: str) -> bool:
+        found = [pattern.pattern for pattern in self._texts if pattern.search(text)]
+        self._found_patterns.update(found)
+        return bool(found)
+
     def _has(self, source: str, id: str | None, text: str) -> bool:
         return bool(
-            self._source.match(source)
+            self._is_in(text)
+            or self._source.match(source)
             or (id is not None and self._id.match(id))
-            or any(pattern.search(text) for pattern in self._texts)
+        )
+
+    def unmatched(self, chosen: Sequence[Chosen]) -> "Selection":
+        """After a search that gave `chosen`, return the globs and patterns that chose none."""
+        ids = {one.id for one in chosen if one.id is not None}
+        sources = {one.source for one in chosen}
+        return Selection(
+            ids=tuple(
+                glob
+                for glob in self.ids
+                if glob not in ids and not any(map(Selection(ids=(glob,))._id.match, ids))
+            ),
+            sources=tuple(
+                glob
+                for glob in self.sources
+                if not any(map(Selection(sources=(glob,))._source.match, sources))
+            ),
+            patterns=tuple(one for one in self.patterns if one not in self._found_patterns),
         )
 
     def in_shard(self, dataset: Dataset, number: int, shard: Shard) -> list[Chosen]:
@@ -104,7 +132,7 @@ class Selection:
         if self.patterns:
             contents = Contents.read(dataset.storage, shard)
             texts = texts_of(contents, entries, dataset.manifest, dataset.tokenizer)
-            chosen |= [any(pattern.search(text) for pattern in self._texts) for text, _ in texts]
+            chosen |= [self._is_in(text) for text, _ in texts]
         return list(map(Chosen._make, rows_of(entries.filter(chosen).select(Chosen._fields))))
 
     def in_batch(

@@ -302,7 +302,7 @@ def test_it_shows_and_asks(customers, refusal, monkeypatch, capsys):
     assert "Add --yes" in refusal("remove", "--commit", 2)
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     assert main(["remove", path, "--id", "acme-1"]) == main(["remove", path, "--id", "acme-1"]) == 0
-    assert "Nothing that matches" in capsys.readouterr().out
+    assert "matches, so nothing was removed" in capsys.readouterr().out
     assert Dataset.open(path).version == 4
 
 
@@ -341,3 +341,36 @@ def test_a_run_stops_and_says_why_it_cannot_resume(customers, revise, tmp_path, 
     for _ in "while training", "on resuming":
         with pytest.raises(TokenloomError, match=r"commit 4 removed text from it.\n.*--init RUN"):
             tokenloom.train(path, tmp_path / "run", steps=9, **options)
+
+
+def test_an_id_is_refused_where_nothing_can_have_one(customers, refusal, revise, capsys):
+    customers(id_field=None)
+    said = refusal("remove", "--id", "acme-*", "--yes")
+    assert "without --id-field" in said and "--source" in said and "--matching" in said
+    for _ in "at first", "when repeated":
+        assert revise("remove", "--id", "acme-*", "--source", "acme").version == 4
+        assert "No stored document has an id" in "".join(capsys.readouterr())
+
+
+def test_a_selector_that_matches_nothing_is_named_beside_real_values(
+    prepare, folder_of, prose, revise, capsys
+):
+    prepare(folder_of({"acme.jsonl": lines("acme\x1b", prose(20, 3))}), id_field="id")
+    capsys.readouterr()
+    assert revise("remove", "--id", "acme", "--source", "acme").version == 1
+    said = capsys.readouterr().out
+    assert "matches, so nothing was removed" in said and "/acme.jsonl" in said
+    assert "--id acme selects no document. Ids look like acme\\x1b-" in said
+
+    revise("remove", "--id", "acme?-1", "--id", "globex-*", "--matching", MARK)
+    said = capsys.readouterr().err
+    assert "warning: --id 'globex-*' selects no" in said and f"--matching {MARK} selects no" in said
+
+
+def test_a_recipe_s_out_leads_to_its_dataset(prepare, prose, folder_of, tmp_path, capsys):
+    path = Path(prepare(folder_of({"a.jsonl": lines("a", prose(9, 3))})).path)
+    (out := tmp_path / "svc").mkdir()
+    path.rename(out / "dataset")
+    for command, *words in ["remove", "--id", "a-1"], ["rebuild"], ["inspect"]:
+        assert main([command, str(out), *words]) == 1
+        assert f"Did you mean {out}/dataset?" in capsys.readouterr().err

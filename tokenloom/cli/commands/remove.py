@@ -4,13 +4,14 @@ It shows what it would remove, and asks. A document goes if any option selects i
 is not taken in again. A stream on the dataset may go on meanwhile.
 """
 
+import shlex
 import sys
 from argparse import Namespace
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from tokenloom.base.errors import TokenloomError
-from tokenloom.base.progress import counted, escaped
+from tokenloom.base.errors import TokenloomError, listed
+from tokenloom.base.progress import counted, escaped, warn
 from tokenloom.cli import output
 from tokenloom.cli.arguments import Parser, UsageError
 
@@ -48,16 +49,19 @@ def execute(arguments: Namespace) -> int:
 
     def confirm(found: "Found") -> bool:
         _describe(arguments.dataset, found)
+        for sentence in _unmatched(found):
+            warn(sentence)
         return bool(arguments.yes) or _agrees()
 
     found, number = remove(arguments.dataset, Selection(*given), confirm)
     if number is None:
-        output.show(
-            "Nothing was removed."
-            if found
-            else f"Nothing that matches is left in {arguments.dataset}."
-        )
-        return int(bool(found))
+        if found:
+            output.show("Nothing was removed.")
+            return 1
+        output.show(f"Nothing in {arguments.dataset} matches, so nothing was removed.")
+        for sentence in _unmatched(found):
+            output.show(f"  {sentence}")
+        return 0  # so that a removal can be repeated
     output.show(f"Removed {_amounts(found)} from {arguments.dataset}, in commit {number:,}.")
     output.show(
         "A model that has learned this text still knows it. `tokenloom models` shows which."
@@ -73,6 +77,23 @@ def _agrees() -> bool:
         raise TokenloomError(
             "nobody answered, so nothing was removed.", advice="Add --yes."
         ) from None
+
+
+def _unmatched(found: "Found") -> list[str]:
+    """Name the selectors that chose no document, beside some values that would."""
+    ids, sources = listed(found.real_ids), listed(found.real_sources)
+    of_ids = f" Ids look like {ids}." if found.real_ids else " No stored document has an id."
+    sentences = []
+    for flag, values, hint in (
+        ("--id", found.unmatched.ids, of_ids),
+        ("--source", found.unmatched.sources, f" Sources look like {sources}."),
+        ("--matching", found.unmatched.patterns, ""),
+    ):
+        if values:
+            shown = list(map(shlex.quote, values[:_SOURCES_SHOWN]))
+            shown += [f"{len(values) - len(shown):,} more"] * (len(values) > len(shown))
+            sentences.append(escaped(f"{flag} {listed(shown, 'or')} selects no document.{hint}"))
+    return sentences
 
 
 def _amounts(found: "Found") -> str:
