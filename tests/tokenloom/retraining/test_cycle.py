@@ -158,7 +158,9 @@ def test_a_rollback_holds_what_the_older_model_has_not_learned(project, command,
     assert "held commits      2" in command("models", project.out, "--rollback").out
     assert project.current == 1
     assert "Nothing was trained" in command("retrain", project.recipe).out
-    assert "held commits      none" in command("models", project.out, "--rollback", 2).out
+    shown = command("models", project.out, "--rollback", 2)
+    assert "held commits      none" in shown.out and "to model 2\n" in shown.out
+    assert "warning" not in shown.err
     assert project.current == 2
 
 
@@ -479,3 +481,21 @@ def test_text_arrives_garbage_is_refused_and_good_text_is_promoted_again(project
     scored = cli("eval", project.out / "current", folder / "reference.jsonl", "--json").stdout
     judged = ModelRegistry(str(project.out)).ledger.entry(3).figures["reference"]
     assert json.loads(scored)["loss"] == pytest.approx(judged["loss"], rel=1e-5)
+
+
+def test_a_rollback_to_a_model_that_learned_removed_text_warns(project, command, scripted):
+    for texts in good(0) + [f"secret {n}" for n in range(9)], good(1):
+        project.arrive(texts)
+        command("retrain", project.recipe)
+    command("remove", project.out / "dataset", "--matching", "secret", "--yes")
+    said = command("models", project.out, "--rollback", 1, "--json").err
+    assert "warning: model 1 has learned text that was removed" in said
+
+
+def test_changed_settings_are_answered_with_the_recipe_s_keys(project, command, scripted):
+    project.arrive(good(0))
+    command("retrain", project.recipe)
+    said = command("retrain", project.recipe, "--set", "prepare.seq_len=77", status=1).err
+    assert "To go on as before, set prepare.seq_len: " in said and "--" not in said.replace(
+        str(project.out), ""
+    )

@@ -6,11 +6,12 @@ It also shows where each commit's text came from, and which models have learned 
 import dataclasses
 import json
 import os
+import shlex
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from tokenloom.base.errors import TokenloomError, listed
-from tokenloom.base.progress import say
+from tokenloom.base.progress import say, warn
 from tokenloom.cli import output
 from tokenloom.cli.arguments import Parser
 
@@ -72,13 +73,17 @@ def execute(arguments: Namespace) -> None:
     entries = registry.ledger.entries()
     learned = lineage.removals_learned(entries, dataset) if dataset else {}
     sources = lineage.sources_of(dataset) if dataset else {}
+    current = registry.ledger.state.current
+    if arguments.rollback is not False and learned.get(current or 0):
+        forget = shlex.join(["tokenloom", "models", arguments.place, "--forget"])
+        warn(f"model {current} has learned text that was removed. To drop it: {forget}")
     if arguments.json:
         ledger = list(map(dataclasses.asdict, entries))
         more = {"learned_removed": {n: by for n, by in learned.items() if by}, "sources": sources}
         print(json.dumps({**ledger[-1]["state"], "ledger": ledger, **more}, indent=2))
         return
     _describe(registry, entries, learned, sources)
-    if learned.get(registry.ledger.state.current or 0):
+    if learned.get(current or 0):
         output.show(output.next_command("models", arguments.place, "--forget"))
     elif dataset is None:
         say(f"{path} is no dataset, so removals are not shown. Name the recipe to see them.")
@@ -99,10 +104,13 @@ def _describe(
         if entry.decision == PROMOTED and not registry.has(entry.number):
             notes.append("no longer kept")
         if entry.decision == ROLLED_BACK:
-            notes = [f"to model {entry.state.current}", f"holding {notes[0]}"]
+            notes = [
+                f"to model {entry.state.current}",
+                *[f"holding {notes[0]}"] * bool(entry.commits),
+            ]
         if entry.decision == FORGOT:
             back = f"to model {entry.state.current}" if entry.state.current else "to the start"
-            notes = [back, f"releasing {notes[0]}"]
+            notes = [back, *[f"releasing {notes[0]}"] * bool(entry.commits)]
         output.show(f"{entry.number:>4}  {entry.time}  {entry.decision:<11}  {'; '.join(notes)}")
         for reason in entry.reasons:
             output.show(f"      because {reason}")
