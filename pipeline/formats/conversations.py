@@ -20,12 +20,17 @@ _LISTS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _REPLIES = ("output", "completion", "response", "answer")
 _EXTRAS = ("system", "system_prompt", "history", "input", "context", "question")
-_SPEAKER, _SAID = ("role", "from"), ("content", "value", "text")
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.I)
+# These count only in a record that has none of the above, and no field "text".
+_OTHER_LIST, _OTHER_PAIR = "chat_messages", ("user", "assistant")
+SPEAKERS, _SAID = ("role", "from", "sender"), ("content", "value", "text")
+_WRITTEN_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|from|sender|content|value)["']\s*:""", re.I
+)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), SYSTEM),
-    **dict.fromkeys(("user", "human", "prompter"), USER),
+    **dict.fromkeys(("user", "human", "prompter", "customer"), USER),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "bot"), ASSISTANT),
+    "agent": ASSISTANT,
 }
 
 
@@ -37,7 +42,11 @@ def layout_among(names: Iterable[str]) -> list[str]:
     """Return the fields that hold a conversation, the main one first, or none if there is none."""
     known = set(map(_folded, names))
     main = [next((name for name in group if name in known), "") for group in (_PROMPTS, _REPLIES)]
-    if messages := [name for name in _LISTS if name in known]:
+    messages = [name for name in _LISTS if name in known]
+    if not (messages or all(main) or "text" in known):
+        messages = [_OTHER_LIST] * (_OTHER_LIST in known)
+        main = [name if name in known else "" for name in _OTHER_PAIR]
+    if messages:
         return [messages[0], *(name for name in _EXTRAS[:2] if name in known)]
     if not all(main):
         return []
@@ -47,7 +56,15 @@ def layout_among(names: Iterable[str]) -> list[str]:
 def is_messages(value: Any) -> bool:
     """Return whether a value is a list that begins with a message."""
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(_folded(key) in _SPEAKER for key in first)
+    # A mail has a sender too.
+    return isinstance(first, dict) and any(
+        role_of(said) if _folded(key) == "sender" else _folded(key) in SPEAKERS
+        for key, said in first.items()
+    )
+
+
+def role_of(speaker: Any) -> str | None:
+    return _ROLES.get(_folded(speaker))
 
 
 def conversation_in(record: Any) -> list[Turn]:
@@ -58,7 +75,8 @@ def conversation_in(record: Any) -> list[Turn]:
         raise Malformed("the record has neither messages, nor a prompt with its reply")
     fields = {_folded(name): value for name, value in record.items()}
     values = {name: fields[name] for name in layout}
-    turns = _listed(values[layout[0]], layout[0]) if layout[0] in _LISTS else _paired(values)
+    is_list = layout[0] in (*_LISTS, _OTHER_LIST)
+    turns = _listed(values[layout[0]], layout[0]) if is_list else _paired(values)
     for name in _EXTRAS[:2]:
         if not any(turn.role == SYSTEM for turn in turns):
             turns.insert(0, Turn(SYSTEM, _text(values.get(name), f'"{name}"')))
@@ -125,10 +143,10 @@ def _turn(message: Any, what: str) -> Turn:
     if not isinstance(message, dict):
         raise Malformed(f"{what} is not an object")
     fields = {_folded(name): value for name, value in message.items() if value is not None}
-    speaker = next((fields[name] for name in _SPEAKER if name in fields), None)
+    speaker = next((fields[name] for name in SPEAKERS if name in fields), None)
     if speaker is None:
         raise Malformed(f'{what} has no "role"')
-    if (role := _ROLES.get(_folded(speaker))) is None:
+    if (role := role_of(speaker)) is None:
         raise Malformed(
             f'{what} has the role "{str(speaker)[:40]}", and not system, user or assistant'
         )

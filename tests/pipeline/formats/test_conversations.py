@@ -68,6 +68,24 @@ LAYOUTS = {
         {"prompt": ASKED[1], "completion": '[{"from": "Oslo"}]'},
         [ASKED, ("assistant", '[{"from": "Oslo"}]')],
     ),
+    "sender and text": (
+        {
+            "chat_messages": [
+                {"sender": "human", "text": ASKED[1]},
+                {"sender": "assistant", "text": "Small."},
+            ]
+        },
+        [ASKED, REPLY],
+    ),
+    "user and assistant": (dict([SYSTEM, ASKED, REPLY]), [SYSTEM, ASKED, REPLY]),
+    "a user's name beside a prompt": (
+        {"user": "Ann", "assistant": "Bot", "prompt": ASKED[1], "response": "Small."},
+        [ASKED, REPLY],
+    ),
+    "customer and agent": (
+        {"messages": said(("Customer", ASKED[1]), ("Agent", "Small."))},
+        [ASKED, REPLY],
+    ),
     "a number": ({"question": ASKED[1], "answer": 12}, [ASKED, ("assistant", "12")]),
 }
 

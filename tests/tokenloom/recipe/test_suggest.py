@@ -143,6 +143,8 @@ def test_two_columns_of_prose_are_left_to_the_user(command):
         {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]},
         {"instruction": "Why?", "input": "", "output": "Since a reply has far more prose in it."},
         {"prompt": "Why?", "completion": "So."},
+        {"user": "Why?", "assistant": "So."},
+        {"chat_messages": [{"sender": "human", "text": "Why?"}, {"sender": "bot", "text": "So."}]},
     ],
 )
 def test_conversations_are_recognised(command, record):
@@ -151,6 +153,27 @@ def test_conversations_are_recognised(command, record):
     recipe = load_recipe("recipe.yaml")
     assert (recipe.prepare.chat, recipe.prepare.text_field) == (True, None)
     assert (recipe.generate.chat, recipe.prompts) == (True, ["Why?"])
+    assert "--set gguf=out-smollm2/assistant.gguf" in Path("recipe.yaml").read_text()
+
+
+def test_the_first_message_of_a_list_is_not_taken_for_the_text(command):
+    turns = [{"role": "user", "text": "Why is that?"}, {"role": "bot", "text": "It is so."}]
+    Path("a.jsonl").write_text(json.dumps({"n": 1, "turns": turns}) + "\n")
+    assert "add --chat --text-field turns." in command("init", "a.jsonl", status=1).err
+    command("init", "a.jsonl", "--chat", "--text-field", "turns")
+
+
+@pytest.mark.parametrize(("field", "status"), [("content", 1), ("text", 0)])
+def test_a_log_of_single_messages_is_not_silently_plain_text(command, field, status):
+    Path("a.csv").write_text(f"chat,role,{field}\n1,user,Why is that?\n1,assistant,It is so.\n")
+    assert "one message in each record" in command("init", "a.csv", status=status).err
+    assert not command("init", "a.csv", "--text-field", field, "--out", "b.yaml").err
+
+
+def test_where_no_record_can_be_read_the_cause_comes_first(command):
+    Path("a.jsonl").write_text(json.dumps({"messages": [{"role": "Ann", "content": "Hi"}]}))
+    said = command("init", "a.jsonl", "--chat", status=1).err
+    assert 'has the role "Ann"' in said.splitlines()[0]
 
 
 def test_one_file_is_cut_so_that_some_can_be_held_out(command):

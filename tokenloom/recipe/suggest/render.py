@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenloom.base.progress import escaped, size
+from tokenloom.base.progress import counted, escaped, size
 from tokenloom.pipeline.text.chat import USER, turns_of
 from tokenloom.recipe.paths import in_recipe
 from tokenloom.recipe.suggest.choose import Choices
@@ -80,9 +80,8 @@ def _question(texts: list[str]) -> str:
 
 def amount(sample: Sample) -> str:
     if sample.is_whole:
-        count = len(sample.texts)
         noun = "conversation" if sample.is_chat else "document"
-        return f"{size(sample.text_bytes)} of text in {count:,} {noun}{'s' * (count != 1)}"
+        return f"{size(sample.text_bytes)} of text in {counted(len(sample.texts), noun)}"
     return f"{'over' if sample.is_open_ended else 'about'} {size(sample.text_bytes)} of text"
 
 
@@ -94,4 +93,6 @@ def _fine_tuning(file: str, out: str, choices: Choices, chat: bool) -> str:
     for section, chosen in (("prepare", choices.prepare), ("train", choices.train)):
         changes += [f"{section}.{c.key}={undone[c.key]}" for c in chosen if c.key in undone]
     changes.append(f"train.steps={min(max(choices.tokens // 5000, 6 if chat else 2), 20) * 10}")
+    if chat:
+        changes.append(f"gguf={out}-{name}/assistant.gguf")
     return run_command(file, *(word for change in changes for word in ("--set", change)))

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import os
 import random
+import re
 import shlex
 import tempfile
 import time
@@ -17,14 +18,16 @@ from statistics import fmean
 from typing import BinaryIO
 
 from tokenloom.base.errors import TokenloomError, listed
+from tokenloom.base.progress import warn
 from tokenloom.pipeline.formats import cost_of, format_by_magic, may_have_fields
-from tokenloom.pipeline.formats.conversations import layout_among
+from tokenloom.pipeline.formats.conversations import SPEAKERS, layout_among, role_of
 from tokenloom.pipeline.formats.fields import NoSuchField
 from tokenloom.pipeline.formats.source import Notes, Part, Source
 from tokenloom.pipeline.inputs import feeds, generators
 from tokenloom.pipeline.inputs.listing import Generator, Listing
 from tokenloom.pipeline.inputs.tasks import EMPTY, described, read_batches
 from tokenloom.pipeline.settings import ReadSettings
+from tokenloom.pipeline.text.chat import ASSISTANT, USER
 
 _BYTES = 8_000_000  # of text
 _BYTES_OF_A_FILE = 1_000_000
@@ -32,6 +35,7 @@ _SECONDS = 3.0  # the time allowed for a generator, or for many small files
 _EXTRACTING_SECONDS = 20.0  # and for documents, which are slow to read
 _FEW_DOCUMENTS = 10
 _MOST_FIELDS = 40
+_REGROUP = 'To learn the replies, make each conversation one record, as {"messages": [...]}.'
 _NO_TEXT_FIELD = 'no field is named "text", and this one holds the most prose'
 
 
@@ -79,9 +83,12 @@ class Sampler:
         if not texts:
             if notes.refusal:
                 raise notes.refusal
-            first = f"\n{malformed[0]}." if malformed else ""
-            advice = f"Name one that holds text.{first}"
-            raise TokenloomError("the input has no document.", advice=advice)
+            if malformed:
+                raise TokenloomError(
+                    f"{malformed[0]}.",
+                    advice="Nothing else gave a document either. Mend the input, or name another.",
+                )
+            raise TokenloomError("the input has no document.", advice="Name one that holds text.")
         distinct = sum(len(text.encode()) for text in texts) / seen
         in_files_opened = sum(head.text_bytes / head.share for head in heads)
         sizes = [source.size for source in self.sources]
@@ -189,6 +196,12 @@ def settle(sampler: Sampler, given: ReadSettings) -> tuple[ReadSettings, Sample,
                 f"{refusal.problem}\n{second.problem}\n"
                 "One recipe reads one field from all files, so give it the same name in each."
             ) from None
+    first = sampler.sources[0]
+    is_default = not (settings.text_field or settings.template)
+    if is_default and may_have_fields(first.path) and _has_single_messages(first, given, "text"):
+        warn(
+            f"{first.name} has one message in each record, which is read as plain text. {_REGROUP}"
+        )
     if given.document == "auto" and sample.is_whole and len(sample.texts) < _FEW_DOCUMENTS:
         for document in ("paragraph", "line"):
             finer = dataclasses.replace(settings, document=document)
@@ -215,12 +228,8 @@ def _text_field(sampler: Sampler, given: ReadSettings, refusal: NoSuchField) -> 
     source = next(s for s in sampler.sources if f"{refusal.source}/".startswith(f"{s.name}/"))
     lengths = {}
     for name in refusal.names[:_MOST_FIELDS]:
-        try:
-            head = head_of(source, dataclasses.replace(given, text_field=name), 0)
-        except TokenloomError:
-            continue
-        if head.texts and fmean(map(_is_prose, head.texts)) >= 0.5:
-            lengths[name] = sum(map(len, head.texts))
+        if (texts := _values(source, given, name)) and fmean(map(_is_prose, texts)) >= 0.5:
+            lengths[name] = sum(map(len, texts))
     rivals = [name for name, length in lengths.items() if length * 3 > max(lengths.values())]
     if not rivals:
         raise refusal
@@ -231,7 +240,45 @@ def _text_field(sampler: Sampler, given: ReadSettings, refusal: NoSuchField) -> 
             advice=f"Choose one with --text-field, or join them with --template {template}.",
             option="text_field",
         )
+    _refuse_part_of_a_conversation(source, given, rivals[0])
     return rivals[0]
+
+
+def _refuse_part_of_a_conversation(source: Source, given: ReadSettings, name: str) -> None:
+    """Refuse a field that is only the first item of a list, or a message without its neighbours."""
+    naming = f"--text-field {shlex.quote(name)}"
+    for item in re.finditer(r"\.0(?=\.|$)", name):
+        outer = name[: item.start()]
+        if _values(source, given, f"{outer}.1{name[item.end() :]}"):
+            raise TokenloomError(
+                f'{source.name} has its prose in the list "{outer}", and a field is only one item.',
+                advice=f"If the items are messages, add --chat --text-field {shlex.quote(outer)}. "
+                f"To learn the first item alone, add {naming}.",
+                option="text_field",
+            )
+    if _has_single_messages(source, given, name):
+        raise TokenloomError(
+            f"{source.name} has one message in each record, and not a whole conversation.",
+            advice=f"{_REGROUP} To learn each message as plain text, add {naming}.",
+            option="text_field",
+        )
+
+
+def _has_single_messages(source: Source, given: ReadSettings, name: str) -> bool:
+    """Whether a field beside this one says that now the user speaks, and now the assistant."""
+    outer, dot, _ = name.rpartition(".")
+    return cost_of(source, given) <= 1 and any(
+        {USER, ASSISTANT} <= set(map(role_of, _values(source, given, f"{outer}{dot}{speaker}")))
+        for speaker in (*SPEAKERS, "speaker", "author")
+    )
+
+
+def _values(source: Source, given: ReadSettings, name: str) -> list[str]:
+    """Return a field's texts in the first records, or none if there is no such field."""
+    try:
+        return head_of(source, dataclasses.replace(given, text_field=name), 0).texts
+    except TokenloomError:
+        return []
 
 
 def _is_prose(text: str) -> bool:
