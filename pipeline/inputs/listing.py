@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, NamedTuple, Self
@@ -71,16 +72,34 @@ class Listing:
     skipped: dict[str, str] = field(default_factory=dict)  # the reason for each path
 
     def describe_skipped(self, shown: int = 10) -> str:
-        """List what was skipped. Many unread files of one suffix, as a site has, are one entry."""
+        """List what was skipped, naming each reason and the common folder once.
+
+        Many unread files of one suffix, as a site has, are one entry.
+        """
         kinds = {path: (os.path.splitext(path)[1], why) for path, why in self.skipped.items()}
-        counts, names = Counter(kinds.values()), dict[str, int]()
+        folder = _common_folder(list(kinds)) if len(kinds) > 1 else ""
+        counts, names = Counter(kinds.values()), dict[tuple[str, str], int]()
         for path, (suffix, why) in kinds.items():
             count = counts[suffix, why] if suffix and why in UNREAD else 1
             is_group = count > _NAMED_OF_A_KIND
-            name = f"{count:,} {suffix} files ({why})" if is_group else f"{path} ({why})"
-            names[name] = count if is_group else 1
-        more = sum(list(names.values())[shown:])
-        return listed([*list(names)[:shown], *[f"{more:,} more"] * (more > 0)])
+            short = path.removeprefix(f"{folder}/") if folder else path
+            names[f"{count:,} {suffix} files" if is_group else short, why] = (
+                count if is_group else 1
+            )
+        by_reason: dict[str, list[str]] = {}
+        for name, why in list(names)[:shown]:
+            by_reason.setdefault(why, []).append(name)
+        parts = [f"{listed(some)} ({why})" for why, some in by_reason.items()]
+        if more := sum(list(names.values())[shown:]):
+            parts.append(f"{more:,} more")
+        return "; ".join(parts) + f", all in {folder}" * bool(folder)
+
+
+def _common_folder(paths: Sequence[str]) -> str:
+    """`os.path.commonpath` would take a slash out of a URL."""
+    columns = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    folder = "/".join(same[0] for same in takewhile(lambda names: len(set(names)) == 1, columns))
+    return "" if folder.endswith(":/") else folder  # two buckets share only their scheme
 
 
 def list_inputs(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tokenloom import TokenloomError
-from tokenloom.pipeline.inputs.listing import list_inputs
+from tokenloom.pipeline.inputs.listing import Listing, list_inputs
 from tokenloom.pipeline.inputs.tasks import texts
 from tokenloom.pipeline.settings import PrepareSettings, ReadSettings
 from tokenloom.pipeline.streaming.flush import validation_files
@@ -102,3 +102,11 @@ def test_prepare_stream_and_eval_keep_the_splits_apart(prepare, texts_of, tmp_pa
     assert held_out.name.endswith("validation.jsonl")
     (other := tmp_path / "other.jsonl").write_text(f'"kept"\n"{"test " * 15}"\n')
     assert texts_of(prepare(other, "excluded", exclude=[folder])) == ["kept"]
+
+
+def test_what_is_skipped_names_its_folder_and_each_reason_once():
+    skipped = dict.fromkeys(["/site/a.css", "/site/js/b.js"], "unknown format")
+    listing = Listing(skipped=skipped | {"/site/run": "a run"})
+    assert listing.describe_skipped() == (
+        "a.css and js/b.js (unknown format); run (a run), all in /site"
+    )

@@ -58,7 +58,7 @@ def test_running_heads_in_a_single_pdf_are_noticed(init, make):
 @pytest.mark.parametrize(("read", "warns"), [("a.md", True), ("a.html", False)])
 def test_a_folder_that_goes_mostly_unread_is_warned_of(init, make, read, warns):
     said, _ = init({read: make.page("Text."), "b.doc": ""} | {f"{n}.png": "" for n in range(7)})
-    assert "7 .png files (unknown format)" in said.err
+    assert "7 .png files and b.doc (unknown format)" in said.err
     assert ("would go unread: 8 of 9 files (7 .png and 1 .doc)" in said.err) == warns
     assert ("warning" in said.err) == warns
 
