@@ -12,6 +12,7 @@ from tokenloom.tuning.trials import Trial
 
 _MOST_WORTH = 10  # the estimate rests on one halving of the text, and does not reach further
 _LITTLE_VALIDATION = 2000  # bytes
+_UNEQUAL = 1.3  # times the steps of the other arm's best
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,20 @@ class Findings:
         return self.winner.working_seconds * work / self.winner.candidate.work
 
     @property
+    def _is_fair(self) -> bool:
+        """Whether the better arm cannot owe its lead to having trained for longer."""
+        arms = sorted(self.search.arms, key=lambda arm: arm.best.bits)
+        better, worse = arms[0], arms[-1]
+        is_longer = better.best.candidate.steps >= _UNEQUAL * worse.best.candidate.steps
+        return not is_longer or worse.longer_gained is False
+
+    @property
     def worth(self) -> float | None:
         """How many times the text the baseline would need, if each doubling gained the same."""
         half = self.search.half
-        if half is None or not self.winner.bits < self.plain.bits < half.bits < math.inf:
+        if half is None or not self._is_fair:
+            return None
+        if not self.winner.bits < self.plain.bits < half.bits < math.inf:
             return None
         doublings = math.log(self.plain.bits / self.winner.bits, half.bits / self.plain.bits)
         return float(2 ** min(doublings, math.log2(_MOST_WORTH)))
@@ -84,10 +95,19 @@ class Findings:
             f"In {duration(self.search.spent)} of trials, the best had {winner.bits:.4f} bits per "
             f"byte on {size(self.validation_bytes)} of validation text, {self.winning_arm.name}."
         ]
+        if not any(map(_is_tuned, self.search.arms)):
+            lines.insert(0, "There was too little time to tune anything. Give it more --minutes.")
         augmented = self.augmented
         if augmented and math.isfinite(augmented.bits + self.plain.bits):
             change = _against(augmented.bits, self.plain.bits)
-            lines.append(f"With augmentation, the score is {change} the tuned baseline's.")
+            tuned = "tuned" if _is_tuned(self.search.plain) else "untuned"
+            lines.append(
+                f"With augmentation, the score is {change} the {tuned} baseline's."
+                if self._is_fair
+                else "The trials do not show whether augmentation helps: the best with it had "
+                f"{augmented.candidate.steps:,} steps, and the best without it "
+                f"{self.plain.candidate.steps:,}."
+            )
         if worth := self.worth:
             about = "over" if worth >= _MOST_WORTH else "about"
             lines.append(f"That gain is worth {about} {worth:.2g} times the text.")
@@ -100,14 +120,15 @@ class Findings:
             if self.noise is None
             else f"Two seeds differ by about {self.noise:.1%}, and no smaller gain was kept."
         )
-        if self.search.augmented and (doubt := self.search.augmented.doubt):
+        if (arm := self.search.augmented) and _is_tuned(arm) and (doubt := arm.doubt):
             lines.append(
                 "Trials shorter than the recipe favour too little augmentation, so any change to "
                 f"it had to gain a further {doubt:.1%}. With more --minutes, smaller gains count."
             )
         if chosen != winner.candidate:
             rows = f" of {chosen.batch_size:,} rows" if chosen.batch_size else ""
-            more = " on more sampled text" * (chosen.mix != winner.candidate.mix)
+            now, before = (f"{one.mix.sampled:.0%}" for one in (chosen, self.search.start))
+            more = f", with {now} of its rows sampled where yours had {before}" * (now != before)
             lines.append(
                 f"The recipe trains for {chosen.steps:,} steps{rows}{more}, in about "
                 f"{duration(self._training_seconds)}. No trial tried that: the best had "
@@ -118,6 +139,11 @@ class Findings:
         if self.validation_bytes < _LITTLE_VALIDATION:
             lines.append("So little validation text may favour a setting by chance.")
         return lines
+
+
+def _is_tuned(arm: Arm) -> bool:
+    """Whether any trial changed more than the length of the arm's first."""
+    return any(step.key != "steps" for step in arm.steps[1:])
 
 
 def _against(bits: float, other: float) -> str:

@@ -74,7 +74,8 @@ def test_both_arms_find_the_best_setting_and_the_gain_is_priced_in_text():
 def test_the_baseline_is_picked_if_it_wins():
     findings, _ = searched(-0.03)
     assert findings.chosen.mix == Mix() and findings.worth is None
-    assert "over the tuned baseline's" in " ".join(findings.sentences)
+    assert "5,900 steps, and the best without it 10,000" in " ".join(findings.sentences)
+    assert "over the tuned baseline's" in " ".join(searched(-0.03, 3600)[0].sentences)
 
 
 def repeated(seconds, seq_len=32):
@@ -184,3 +185,20 @@ def test_without_time_there_is_still_one_trial_of_each_arm():
     findings, trials = searched(0.05, seconds=0)
     assert len(trials.taken) == 3 and findings.chosen.steps == START.steps
     assert "no time to measure the noise" in " ".join(findings.sentences)
+
+
+def test_trials_of_unequal_length_support_no_claim():
+    search = Search(Repeating(0), START, 120, augment=True)  # as if the time had run out here
+    findings = Findings(search, 2.2, 5000)
+    assert findings.augmented.candidate.steps > 2 * findings.plain.candidate.steps
+    said = " ".join(findings.sentences)
+    assert said.startswith("There was too little time to tune anything")
+    assert "do not show whether augmentation helps" in said
+    assert "baseline's" not in said and "had to gain" not in said
+
+
+def test_the_share_of_sampled_text_is_compared_with_the_user_s_recipe():
+    assert "sampled where yours had 20%" in " ".join(repeated(900)[0].sentences)
+    findings = Findings(Search(Repeating(0), START, 0, augment=True), 2.2, 5000)
+    assert findings.chosen.mix != findings.winner.candidate.mix
+    assert "sampled" not in " ".join(findings.sentences)

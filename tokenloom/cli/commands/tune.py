@@ -18,7 +18,9 @@ from tokenloom.cli.commands.run import add_recipe
 @dataclass(frozen=True)
 class TuneSettings(Settings):
     minutes: float = option(
-        15.0, "time for all trials; the first three run however little it is", minimum=0
+        15.0,
+        "time for all trials; the first without augmentation and the first with it always run",
+        minimum=0,
     )
     no_augment: bool = option(False, "spend all of the time on the baseline without augmentation")
 
