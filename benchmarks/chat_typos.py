@@ -94,6 +94,7 @@ def main() -> None:
         "heads": 4,
         "width": 64,
         "batch_size": 16,
+        "optimizer": "muon",
         "sample_tokens": 0,
     }
     results: dict[tuple[str, str], list[tuple[float, float]]] = {}

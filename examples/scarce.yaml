@@ -22,6 +22,7 @@ train:
   width: 64
   steps: 9000
   batch_size: 8
+  optimizer: muon
   learning_rate: 0.008
   weight_decay: 0.15
   shares: edited=40,sampled=60

@@ -26,6 +26,7 @@ PRESETS = {
     "gpt2-large": Shape(36, 20, 1280),
     "gpt2-xl": Shape(48, 25, 1600),
 }
+BALANCED_MUON = "balanced-muon"
 _MOST_STEPS = 2**63 - 1  # they are counted in an int64
 KINDS = ("original", "edited", "sampled")  # of rows, as `Dataset.row_kinds` numbers them
 
@@ -94,12 +95,14 @@ class TrainSettings(Settings):
         affects_result=False,
     )
     optimizer: str | None = option(
-        None, "the update rule (default: muon, or adamw with --init)", choices=("adamw", "muon")
+        None,
+        f"the update rule (default: {BALANCED_MUON}, or adamw with --init)",
+        choices=("adamw", "muon", BALANCED_MUON),
     )
     learning_rate: float | None = option(
         None,
-        "peak rate (default: 0.003 up to width 128, then falling as 1 / width; "
-        "a tenth of that with --init)",
+        f"peak rate (default: up to width 128, 0.012 for {BALANCED_MUON}, 0.003 for the others and "
+        "0.0003 with --init; then falling as 1 / width)",
         minimum=0,
     )
     weight_decay: float = option(0.1, "decoupled decay of matrices and embeddings", minimum=0)

@@ -37,7 +37,7 @@ def check_memory(plan: RunPlan, seq_len: int, cpu_replicas: int, activations: in
     `activations` is the bytes that one replica on a CPU needs for one part of a step.
     """
     parameters = plan.config.parameters
-    copies = 3 if plan.optimizer == "muon" else 4  # weights, gradients and the optimizer's state
+    copies = 4 if plan.optimizer == "adamw" else 3  # weights, gradients and the optimizer's state
     needs = [
         (
             4 * parameters * max(copies * cpu_replicas, 1),

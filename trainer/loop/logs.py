@@ -21,12 +21,12 @@ from tokenloom.trainer.model.objective import Objective
 from tokenloom.trainer.runs import metrics
 from tokenloom.trainer.runs.checkpoints import BOARD
 from tokenloom.trainer.runs.run import MixturePart, Run
-from tokenloom.trainer.settings import KINDS, parse_shares
+from tokenloom.trainer.settings import BALANCED_MUON, KINDS, parse_shares
 
 _protos = tf.compat.v1
 # On 36 kB of English, a run with no remedy for overfitting was best after about this many epochs.
 _MANY_EPOCHS = 10
-_OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
+_OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", BALANCED_MUON: "balanced Muon"}
 
 
 def announce(run: Run, data: Mixture, devices: str, step: int) -> None:

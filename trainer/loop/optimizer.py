@@ -1,7 +1,7 @@
 """The optimizer: its update rules, its learning rate schedule, and mixed precision.
 
-The whole update compiles into one XLA program on each replica. Keras's optimizers do not serve,
-because they all-reduce inside `apply`, which XLA cannot compile, and they clip before that sum.
+Everything here compiles with XLA. Keras's optimizers do not serve, because they all-reduce inside
+`apply`, which XLA cannot compile, and they clip before that sum.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ Weights = Mapping[str, tf.Variable]
 Tensors = dict[str, tf.Tensor]
 
 DECAY_SHARE = 0.7  # of the steps, over which the learning rate falls to zero
+_KEEP_SQUARES = 0.99  # Adam's β₂
 _NEWTON_SCHULZ_STEPS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 
 
@@ -49,6 +50,7 @@ class Optimizer:
         decayed: Collection[str] = (),
         muon: Mapping[str, int] | None = None,
         scales_loss: bool = False,
+        balanced: bool = False,
     ) -> None:
         """`decayed` and `muon` are a backbone's `decayed_weights()` and `muon_matrices()`."""
         self._decayed, muon = decayed, muon or {}
@@ -58,34 +60,44 @@ class Optimizer:
         self._schedule, self._weight_decay, self._clip_norm = schedule, weight_decay, clip_norm
         matrices = {n: w for n, w in weights.items() if n in muon}
         others = {name: weight for name, weight in weights.items() if name not in matrices}
-        self._rules: list[AdamW | Muon] = [AdamW(others), Muon(matrices, muon)]
+        self._adam = AdamW(others, momentum=0.8 if balanced else 0.9)
+        self._muon = Muon(matrices, muon, balanced)
+        self.has_work_to_share = bool(matrices)
 
     @property
     def state(self) -> dict[str, tf.Variable]:
         """The variables that a checkpoint must hold beside the weights, by their stored names."""
         state = {"step": self.step} | (self.loss_scale.state if self.loss_scale else {})
-        return state | {name: part for rule in self._rules for name, part in rule.state.items()}
+        return state | self._adam.state | self._muon.state
 
-    def apply(self, gradients: Tensors) -> Update:
-        norm = tf.linalg.global_norm(list(gradients.values()))
+    def share(self, gradients: Tensors, replica: tf.Tensor, replicas: int) -> list[tf.Tensor]:
+        """Do one replica's part of Muon's work. `apply` takes the sum over all replicas."""
+        return self._muon.orthogonal(self._clipped(gradients)[0], replica, replicas)
+
+    def apply(self, gradients: Tensors, shared: list[tf.Tensor] | None = None) -> Update:
+        clipped, norm = self._clipped(gradients)
         rate = tf.cast(self._schedule(tf.convert_to_tensor(self.step)), tf.float32)
+        orthogonal = self._muon.orthogonal(clipped) if shared is None else shared
         if self.loss_scale is None:
-            self._move(gradients, rate, norm)
+            self._move(clipped, orthogonal, rate)
             return Update(rate, norm, tf.constant(False))
         overflowed = self.loss_scale.overflowed(norm)
-        tf.cond(overflowed, lambda: None, lambda: self._move(gradients, rate, norm))
+        tf.cond(overflowed, lambda: None, lambda: self._move(clipped, orthogonal, rate))
         return Update(rate, norm, overflowed)
 
-    def _move(self, gradients: Tensors, rate: tf.Tensor, norm: tf.Tensor) -> None:
+    def _clipped(self, gradients: Tensors) -> tuple[Tensors, tf.Tensor]:
+        norm = tf.linalg.global_norm(list(gradients.values()))
         scale = tf.minimum(self._clip_norm / norm, 1.0) if self._clip_norm else 1.0
-        clipped = {name: gradient * scale for name, gradient in gradients.items()}
+        return {name: gradient * scale for name, gradient in gradients.items()}, norm
+
+    def _move(self, gradients: Tensors, orthogonal: list[tf.Tensor], rate: tf.Tensor) -> None:
         count = tf.cast(self.step.assign_add(1), tf.float32)
-        for rule in self._rules:
-            for name, direction in rule.directions(clipped, count).items():
-                weight = self.weights[name]
-                if name in self._decayed:
-                    direction += self._weight_decay * weight
-                weight.assign_sub(rate * direction)
+        directions = self._adam.directions(gradients, count)
+        for name, direction in (directions | self._muon.directions(gradients, orthogonal)).items():
+            weight = self.weights[name]
+            if name in self._decayed:
+                direction += self._weight_decay * weight
+            weight.assign_sub(rate * direction)
 
     def save(self, folder: Path) -> None:
         arrays = {name: view(variable) for name, variable in self.state.items()}
@@ -123,21 +135,22 @@ class Schedule:
 class AdamW:
     """Adam's direction for each weight. `Optimizer` adds the decoupled weight decay."""
 
-    BETA_1, BETA_2, EPSILON = 0.9, 0.99, 1e-8
+    EPSILON = 1e-8
 
-    def __init__(self, weights: Weights) -> None:
-        self._names = list(weights)
+    def __init__(self, weights: Weights, momentum: float) -> None:
+        self._names, self._momentum = list(weights), momentum
         self.state = _zeros(weights, "mean") | _zeros(weights, "square")
 
     def directions(self, gradients: Tensors, count: tf.Tensor) -> Tensors:
         """Return the direction to subtract from each weight. `count` includes this update."""
-        return {name: self._direction(name, gradients[name], count) for name in self._names}
-
-    def _direction(self, name: str, gradient: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        mean = _average(self.state[f"{name}.mean"], gradient, self.BETA_1)
-        square = _average(self.state[f"{name}.square"], tf.square(gradient), self.BETA_2)
-        size = tf.sqrt(square * (1 / (1 - self.BETA_2**count))) + self.EPSILON
-        return mean * (1 / (1 - self.BETA_1**count)) / size
+        of_mean, of_square = (1 / (1 - keep**count) for keep in (self._momentum, _KEEP_SQUARES))
+        directions = {}
+        for name in self._names:
+            means, squares = self.state[f"{name}.mean"], self.state[f"{name}.square"]
+            means.assign(mean := _average(means, gradients[name], self._momentum))
+            squares.assign(square := _average(squares, tf.square(gradients[name]), _KEEP_SQUARES))
+            directions[name] = mean * of_mean / (tf.sqrt(square * of_square) + self.EPSILON)
+        return directions
 
 
 class Muon:
@@ -145,33 +158,74 @@ class Muon:
 
     The method is Keller Jordan's (2024). Each update is scaled to the root mean square of Adam's,
     about 0.2 (arXiv 2502.16982), so that one rate and one decay serve both rules at any width.
+
+    `balanced` first divides each row and each column by the usual size of its gradients, as
+    Adafactor does, so that a few loud channels do not decide the singular vectors.
     """
 
-    MOMENTUM, SIZE = 0.95, 0.2
+    SIZE = 0.2
 
-    def __init__(self, weights: Weights, maps: Mapping[str, int]) -> None:
-        self._names, self._maps = list(weights), maps
+    def __init__(self, weights: Weights, maps: Mapping[str, int], balanced: bool) -> None:
+        self._maps, self._balanced, self._momentum = maps, balanced, 0.9 if balanced else 0.95
         self.state = _zeros(weights, "mean")
-
-    def directions(self, gradients: Tensors, count: tf.Tensor) -> Tensors:
         # Matrices of one shape go through the iteration as one batch, which compiles once.
-        groups: dict[tuple[int, ...], Tensors] = defaultdict(dict)
-        for name in self._names:
-            mean = _average(self.state[f"{name}.mean"], gradients[name], self.MOMENTUM)
-            ahead = self.MOMENTUM * mean + (1 - self.MOMENTUM) * gradients[name]
-            matrices = _as_wide_matrices(ahead, self._maps[name])
-            groups[tuple(matrices.shape[1:])][name] = matrices
+        groups = defaultdict(list)
+        for name, weight in weights.items():
+            rows, columns = weight.shape
+            shape = (rows, columns // maps[name]) if maps[name] > 1 else sorted(weight.shape)
+            groups[tuple(shape)].append(name)
+            if balanced:
+                for part, size in (("rows", [rows, 1]), ("columns", [columns])):
+                    self.state[f"{name}.{part}"] = tf.Variable(tf.zeros(size), trainable=False)
+        self._groups = list(groups.values())
+
+    def orthogonal(
+        self, gradients: Tensors, replica: tf.Tensor | int = 0, replicas: int = 1
+    ) -> list[tf.Tensor]:
+        """Return each group's batch of matrices, with zeros for those of other replicas."""
+        results = []
+        for names in self._groups:
+            batch = tf.concat([self._matrices(name, gradients[name]) for name in names], 0)
+            if replicas == 1:
+                results.append(orthogonalised(batch))
+                continue
+            count, *shape = batch.shape
+            padded = tf.pad(batch, [[0, -count % replicas], [0, 0], [0, 0]])
+            own = orthogonalised(tf.gather(tf.reshape(padded, [replicas, -1, *shape]), replica))
+            placed = tf.where((tf.range(replicas) == replica)[:, None, None, None], own, 0.0)
+            results.append(tf.reshape(placed, [-1, *shape])[:count])
+        return results
+
+    def directions(self, gradients: Tensors, orthogonal: list[tf.Tensor]) -> Tensors:
+        """Advance the state, and give each weight its part of what `orthogonal` returned."""
         directions = {}
-        for shape, group in groups.items():
-            scaled = (
-                orthogonalised(tf.concat(list(group.values()), 0)) * self.SIZE * shape[1] ** 0.5
-            )
-            parts = tf.split(scaled, [matrices.shape[0] for matrices in group.values()])
-            for name, part in zip(group, parts, strict=True):
+        for names, batch in zip(self._groups, orthogonal, strict=True):
+            scaled = batch * self.SIZE * batch.shape[2] ** 0.5
+            parts = tf.split(scaled, [self._maps[name] for name in names])
+            for name, part in zip(names, parts, strict=True):
                 joined = tf.concat(tf.unstack(part), 1)
                 is_turned = joined.shape != gradients[name].shape
                 directions[name] = tf.transpose(joined) if is_turned else joined
+                for kind, value in self._next_state(name, gradients[name]).items():
+                    self.state[f"{name}.{kind}"].assign(value)
         return directions
+
+    def _next_state(self, name: str, gradient: tf.Tensor) -> Tensors:
+        state = {"mean": _average(self.state[f"{name}.mean"], gradient, self._momentum)}
+        if self._balanced:
+            for kind, axis in (("rows", 1), ("columns", 0)):
+                now = tf.reduce_mean(tf.square(gradient), axis, keepdims=kind == "rows")
+                state[kind] = _average(self.state[f"{name}.{kind}"], now, _KEEP_SQUARES)
+        return state
+
+    def _matrices(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
+        state = self._next_state(name, gradient)
+        ahead = _average(state["mean"], gradient, self._momentum)
+        if self._balanced:
+            # Either mean is that of all squares. Dividing by it keeps the product from underflow.
+            usual = tf.reduce_mean(state["rows"]) + 1e-30
+            ahead *= tf.math.rsqrt((state["rows"] / usual) * (state["columns"] / usual) + 1e-6)
+        return _as_wide_matrices(ahead, self._maps[name])
 
 
 def orthogonalised(x: tf.Tensor) -> tf.Tensor:
@@ -206,11 +260,9 @@ def _as_wide_matrices(matrix: tf.Tensor, maps: int) -> tf.Tensor:
     return (tf.transpose(matrix) if matrix.shape[0] > matrix.shape[1] else matrix)[None]
 
 
-def _average(state: tf.Variable, value: tf.Tensor, keep: float) -> tf.Tensor:
-    """Update the moving average in `state`, and return it."""
-    moved = keep * state + (1 - keep) * value
-    state.assign(moved)
-    return moved
+def _average(before: tf.Variable | tf.Tensor, value: tf.Tensor, keep: float) -> tf.Tensor:
+    """Return the next value of a moving average."""
+    return keep * before + (1 - keep) * value
 
 
 def _zeros(weights: Weights, part: str) -> dict[str, tf.Variable]:

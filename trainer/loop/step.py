@@ -2,6 +2,8 @@
 
     each replica:   summed loss and its gradient, over its rows    (XLA)
     all together:   sum the losses, gradients and tokens' weights  (all-reduce)
+    each replica:   with Muon, orthogonalise some of the matrices  (XLA)
+    all together:   exchange those                                 (all-reduce)
     each replica:   divide by the weight, clip, update             (XLA)
 
 Only sums are taken before the all-reduce, so the update is the same however the rows are divided
@@ -37,7 +39,7 @@ from tokenloom.trainer.runs import metrics
 from tokenloom.trainer.runs.checkpoints import Checkpoint
 from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.plan import RunPlan
-from tokenloom.trainer.settings import Custom, GenerateSettings, TrainSettings
+from tokenloom.trainer.settings import BALANCED_MUON, Custom, GenerateSettings, TrainSettings
 
 Element = tuple[Batch, tf.Tensor]  # a batch, and a dropout key for each of its rows
 
@@ -92,8 +94,9 @@ class Learner:
                     plan.weight_decay if weight_decay is None else weight_decay,
                     plan.clip_norm,
                     self.model.decayed_weights(),
-                    self.model.muon_matrices() if plan.optimizer == "muon" else None,
+                    None if plan.optimizer == "adamw" else self.model.muon_matrices(),
                     scales_loss=self.precision == "float16",
+                    balanced=plan.optimizer == BALANCED_MUON,
                 )
         except tf.errors.ResourceExhaustedError:
             raise TokenloomError(
@@ -214,6 +217,7 @@ class StepFunctions:
         self._on_tpu = device_kind(strategy) == "TPU"
         # The all-reduce cannot be compiled, so the strategy gets plain functions that call these.
         self._gradients = self._function(self._gradients_of, compiled=True)
+        self._share = self._function(self._share_of, compiled=True)
         self._update = self._function(self._update_with, compiled=True)
         self._score = self._function(self._sums_of, compiled=True)
         # With one replica and one part there is nothing to sum, so the whole step is one program,
@@ -278,7 +282,11 @@ class StepFunctions:
 
     def _step(self, element: Element) -> tuple[tf.Tensor, Update]:
         sums, gradients = _all_reduce(self._accumulated(element))
-        return sums, self._update(sums, gradients)
+        replica, shared = tf.distribute.get_replica_context(), None
+        if replica.num_replicas_in_sync > 1 and self._optimizer.has_work_to_share:
+            number = tf.cast(replica.replica_id_in_sync_group, tf.int32)
+            shared = _all_reduce(self._share(sums, gradients, number))
+        return sums, self._update(sums, gradients, shared)
 
     def _accumulated(self, element: Element) -> tuple[tf.Tensor, Tensors]:
         """Compute the sums and the gradients part by part, and add them up."""
@@ -308,10 +316,19 @@ class StepFunctions:
             )
         return _sums(loss / scale, batch, metrics), gradients
 
-    def _update_with(self, sums: tf.Tensor, gradients: Tensors) -> Update:
+    def _share_of(self, sums: tf.Tensor, gradients: Tensors, replica: tf.Tensor) -> list[tf.Tensor]:
+        replicas = self._strategy.num_replicas_in_sync
+        return self._optimizer.share(self._mean(sums, gradients), replica, replicas)
+
+    def _update_with(
+        self, sums: tf.Tensor, gradients: Tensors, shared: list[tf.Tensor] | None
+    ) -> Update:
+        return self._optimizer.apply(self._mean(sums, gradients), shared)
+
+    def _mean(self, sums: tf.Tensor, gradients: Tensors) -> Tensors:
         # A step can lack any token that counts, if its rows hold only prompts.
         share = tf.math.divide_no_nan(1.0, sums[1] * self._scale())
-        return self._optimizer.apply({name: g * share for name, g in gradients.items()})
+        return {name: gradient * share for name, gradient in gradients.items()}
 
     def _sums_of(self, batch: Batch) -> tf.Tensor:
         batch = self._objective.counted(batch)

@@ -11,7 +11,7 @@ from tokenloom.pipeline.dataset import Dataset
 from tokenloom.pipeline.text.tokenizer import CHAT_TOKENS, FIM_TOKENS, Tokenizer
 from tokenloom.trainer.model.config import Config, family_of, new_config, sizes_of, stored_config
 from tokenloom.trainer.model.huggingface import ModelFiles
-from tokenloom.trainer.settings import TrainSettings
+from tokenloom.trainer.settings import BALANCED_MUON, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ def make_plan(
         config = dataclasses.replace(init.config, vocab_size=grown)
     _check_fills_a_batch(datasets, settings)
 
-    rate = default_rate(config, pretrained=init is not None)
+    # Weights that Adam has trained are tuned best by Adam.
+    optimizer = settings.optimizer or ("adamw" if init else BALANCED_MUON)
+    rate = default_rate(config, init is not None, optimizer)
     warmup = min(settings.steps // 10, 100)
     return RunPlan(
         config=dataclasses.replace(config, dropout=settings.dropout),
@@ -66,19 +68,20 @@ def make_plan(
         clip_norm=settings.clip_norm,
         seed=settings.seed,
         token_noise=settings.token_noise,
-        # Weights that Adam has trained are tuned best by Adam.
-        optimizer=settings.optimizer or ("adamw" if init else "muon"),
+        optimizer=optimizer,
         shares=settings.shares,
     )
 
 
-def default_rate(config: Config, pretrained: bool) -> float:
+def default_rate(config: Config, pretrained: bool, optimizer: str = "adamw") -> float:
     """Return the peak learning rate. Adam's best rate falls roughly as 1 / width.
 
     At the width of GPT-2 small this gives 5e-4, or 5e-5 for fine-tuning. Muon's updates are scaled
-    to the size of Adam's, so the same rate serves both.
+    to the size of Adam's, so the same rate serves both. Balanced Muon does best at four to six
+    times that, and began to break down at twelve.
     """
-    return round(3e-3 * min(128 / sizes_of(config).width, 1) / (10 if pretrained else 1), 8)
+    narrow = 3e-4 if pretrained else 12e-3 if optimizer == BALANCED_MUON else 3e-3
+    return round(narrow * min(128 / sizes_of(config).width, 1), 8)
 
 
 def batch_size(settings: TrainSettings, seq_len: int) -> int:

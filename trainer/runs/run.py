@@ -37,10 +37,9 @@ from tokenloom.trainer.runs.checkpoints import Checkpoint
 from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.runs.mirror import WorkingCopy
 from tokenloom.trainer.runs.plan import RunPlan, make_plan
-from tokenloom.trainer.settings import Custom, TrainSettings
+from tokenloom.trainer.settings import BALANCED_MUON, Custom, TrainSettings
 
-FORMAT = 3
-_OLDER_FORMAT = 2  # it is enough for a GPT-2 in float32, which earlier releases can then resume
+FORMAT = 4  # the newest; see `Run.planned`
 
 
 class Revised(TokenloomError):
@@ -143,7 +142,8 @@ class Run:
     def planned(self, plan: RunPlan) -> Self:
         """Give a run that has taken no step another plan, and the oldest format that holds it."""
         is_old = family_of(plan.config) == "gpt2" and plan.cpu_precision is None
-        return dataclasses.replace(self, plan=plan, format=_OLDER_FORMAT if is_old else FORMAT)
+        format = 4 if plan.optimizer == BALANCED_MUON else 2 if is_old else 3
+        return dataclasses.replace(self, plan=plan, format=format)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -2,14 +2,14 @@
 
 import glob
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
 from small_run import OPTIONS, ended, launch, run
 
-from tokenloom import export, train
+from tokenloom import train
+from tokenloom.cli.main import main
 from tokenloom.pipeline.dataset import Dataset
 from tokenloom.trainer.devices import topology
 from tokenloom.trainer.devices.strategy import make_strategy
@@ -40,7 +40,8 @@ def test_weights_that_bfloat16_would_round_back_are_tuned_in_float32(
     data, reference, tmp_path, monkeypatch, capsys, stored, chosen
 ):
     monkeypatch.setattr(optimizer, "suits_bfloat16", lambda width: True)
-    config = Path(export(reference, tmp_path / "base"), "config.json")
+    main(["export", str(reference), f"--out={tmp_path / 'base'}"])
+    config = tmp_path / "base/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": stored}))
     train(data, tmp_path / "run", init=config.parent, batch_size=4, steps=1, debug=True)
     assert f"in {chosen}" in capsys.readouterr().err

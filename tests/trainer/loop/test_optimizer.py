@@ -105,3 +105,54 @@ def test_a_wide_matrix_gets_the_same_steps_through_its_gram_matrix(rank):
     found = orthogonalised(tf.constant(x[None], tf.float32))[0].numpy()
     expected = left * values @ right
     assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+
+
+SHAPES = {"joined": (8, 24), "tall": (32, 8), "wide": (8, 32), "square": (8, 8), "table": (5, 8)}
+MAPS = {"joined": 3, "tall": 1, "wide": 1, "square": 1}
+
+
+def balanced_optimizer():
+    weights = {name: tf.Variable(tf.zeros(shape)) for name, shape in SHAPES.items()}
+    return Optimizer(weights, lambda step: tf.constant(1.0), 0, 1, muon=MAPS, balanced=True)
+
+
+def some_gradients(seed):
+    rng = np.random.default_rng(seed)
+    return {name: rng.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
+
+
+def test_balanced_muon_is_not_led_by_a_loud_row_or_column():
+    def likeness(optimizer):
+        """The cosine between the updates for a gradient of signs, and for one with loud parts."""
+        even, moved = {name: np.sign(g) for name, g in some_gradients(0).items()}, []
+        for loudness in (1, 20):
+            gradients, made = {name: g.copy() for name, g in even.items()}, optimizer()
+            gradients["tall"][:3] *= loudness
+            gradients["tall"][:, 2] *= loudness
+            made.apply(gradients)
+            moved.append(made.weights["tall"].numpy().ravel())
+        return np.corrcoef(moved)[0, 1]
+
+    def plain():
+        return Optimizer(balanced_optimizer().weights, lambda step: 1.0, 0, 1, muon=MAPS)
+
+    assert likeness(balanced_optimizer) > 0.999 and likeness(plain) < 0.8
+
+
+def test_a_step_without_a_gradient_moves_nothing():
+    optimizer = balanced_optimizer()
+    optimizer.apply({name: tf.zeros(shape) for name, shape in SHAPES.items()})
+    assert not any(weight.numpy().any() for weight in optimizer.weights.values())
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 8])
+def test_replicas_share_the_matrices_and_make_the_same_update(replicas):
+    alone, together = balanced_optimizer(), balanced_optimizer()
+    for gradients in map(some_gradients, range(2)):
+        shares = [together.share(gradients, tf.constant(n), replicas) for n in range(replicas)]
+        counts = [sum(int(np.any(group, (1, 2)).sum()) for group in own) for own in shares]
+        assert sum(counts) == 6 and max(counts) == -(-4 // replicas) + 1
+        together.apply(gradients, [sum(parts) for parts in zip(*shares, strict=True)])
+        alone.apply(gradients)
+    for name, weight in alone.weights.items():
+        np.testing.assert_allclose(together.weights[name], weight, rtol=0, atol=1e-5)

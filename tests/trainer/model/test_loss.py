@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -93,3 +95,19 @@ def test_16_bits_tell_apart_logits_that_all_lie_far_from_zero(model, precision):
     got, expected = loss_and_gradient(hidden, precision), loss_and_gradient(hidden, "float32")
     assert float(got[0]) == pytest.approx(float(expected[0]), abs=0.01)
     np.testing.assert_allclose(got[1], expected[1], rtol=0, atol=1e-3)
+
+
+def test_an_accelerator_gets_few_large_products_and_the_same_loss(monkeypatch):
+    rng = np.random.default_rng(3)
+    hidden, table = (rng.normal(size=(rows, 8)).astype(np.float32) for rows in (1100, 20_096))
+    targets = rng.integers(0, 20_000, 1100)
+
+    def loss_and_logits(has_accelerator):
+        monkeypatch.setattr(loss, "has_accelerator", lambda: has_accelerator)
+        with mock.patch.object(loss, "_cross_entropy", wraps=loss._cross_entropy) as called:
+            total = loss.summed_loss(hidden, table, targets, np.ones(1100), 20_000)
+        return float(total), [tile.shape for call in called.call_args_list for tile in call[0][0]]
+
+    (on_cpu, small), (on_gpu, large) = map(loss_and_logits, (False, True))
+    assert len(small) == 9 and large == [(1100, 20_096)]
+    assert on_gpu == pytest.approx(on_cpu, rel=1e-6)

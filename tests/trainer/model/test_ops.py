@@ -8,7 +8,7 @@ from tokenloom import GPT2, GPT2Config
 from tokenloom.trainer.loop import optimizer
 from tokenloom.trainer.model.config import NORM_EPSILON
 from tokenloom.trainer.model.objective import Objective
-from tokenloom.trainer.model.ops import gelu, layer_norm, linear, unchanged
+from tokenloom.trainer.model.ops import gelu, layer_norm, linear, softmax, unchanged
 
 
 def stock_norm(x, gain, bias):
@@ -45,6 +45,18 @@ def test_the_gradients_are_those_of_stock_operations_in_float64(
     exact = value_and_gradients(lambda x, w, *p: stock(x, *p) @ w, arguments, up)
     for got, wanted in zip(ours, exact, strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max(), rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(tf.float32, 1e-6), (tf.bfloat16, 1e-2)])
+def test_the_softmax_and_its_gradient_are_the_stock_ones(dtype, error):
+    up, scores = tf.cast(np.random.default_rng(0).normal(size=(2, 6, 6)), dtype)
+    mask = tf.where(np.tri(6, dtype=bool), 0.0, -1e30)
+    ours = value_and_gradients(lambda x: softmax(x, mask), [scores], up)
+    up, scores, mask = (tf.cast(t, tf.float64) for t in (up, scores, mask))
+    exact = value_and_gradients(lambda x: tf.nn.softmax(x + mask), [scores], up)
+    for got, wanted in zip(ours, exact, strict=True):
+        assert got.dtype == dtype
+        np.testing.assert_allclose(tf.cast(got, tf.float64), wanted, atol=error, rtol=0)
 
 
 @pytest.mark.skipif(tf.config.list_physical_devices("GPU"), reason="about XLA's CPU kernels")

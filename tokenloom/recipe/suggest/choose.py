@@ -118,6 +118,7 @@ def _for_scarce_text(amount: int, tokens: int, seq_len: int) -> tuple[list[Choic
         Choice("width", tier.width),
         Choice("steps", steps, f"as many tokens as {_passes(epochs)} over the text"),
         Choice("batch_size", rows, "small, for many steps in little time"),
+        Choice("optimizer", "muon", "these settings were measured with it"),
         Choice("learning_rate", tier.learning_rate),
         Choice("weight_decay", tier.weight_decay, "against learning by heart"),
         *tier.mix.train_choices(),

@@ -13,8 +13,8 @@ from tokenloom.recipe.suggest.sample import Sample
 from tokenloom.recipe.write import Choice, lines, opening, out_of, run_command
 
 # What fine-tuning undoes of the choices for a new model, and the value that does so.
-_UNDONE = dict.fromkeys(("augment", "model", "layers", "heads", "width", "learning_rate"), "null")
-_UNDONE["token_noise"] = "0"
+_UNDONE = dict.fromkeys(("augment", "model", "layers", "heads", "width"), "null")
+_UNDONE |= {"optimizer": "null", "learning_rate": "null", "token_noise": "0"}
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
