@@ -22,6 +22,7 @@ from tokenloom.pipeline.storage.base import Storage
 # A document weighs its bytes and this much more, which is about what it costs to handle one.
 DOCUMENT_WEIGHT = 128
 _STREAM_BYTES = 32 << 10  # A request fetches about this much beyond the rows that it is for.
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 class Extent(NamedTuple):
@@ -52,7 +53,9 @@ class Spill:
         if self.extent:
             table = _read_streams(storage, self.name, self.extent, self.start, self.stop)
         else:
-            table = pa.ipc.open_file(pa.memory_map(storage.path(self.name))).read_all()
+            # Given the file and not its bytes, Arrow would wait for a thread to read the footer.
+            mapped = pa.memory_map(storage.path(self.name)).read_buffer()
+            table = pa.ipc.open_file(mapped, options=_ONE_THREAD).read_all()
             table = table.slice(self.start, self.stop - self.start)
         for column, before in (("line", self.lines_before), ("order", self.documents_before)):
             if before and column in table.column_names:
@@ -92,8 +95,10 @@ def gather(storage: Storage, spills: Sequence[Spill]) -> pa.Table:
     """
 
     def copied(table: pa.Table) -> pa.Table:
-        columns = {name: pa.concat_arrays(table[name].chunks) for name in table.column_names}
-        return pa.table(columns | {"source": columns["source"].cast(pa.large_string())})
+        columns = [pa.concat_arrays(column.chunks) for column in table.columns]
+        source = table.schema.get_field_index("source")
+        columns[source] = columns[source].cast(pa.large_string())
+        return pa.Table.from_arrays(columns, table.schema.names)
 
     return pa.concat_tables(storage.each(lambda spill: copied(spill.table(storage)), spills))
 
@@ -152,9 +157,9 @@ def _write_streams(storage: Storage, name: str, table: pa.Table) -> Extent:
 
 def _read_streams(storage: Storage, name: str, extent: Extent, start: int, stop: int) -> pa.Table:
     data = storage.read(name, range(extent.start, extent.stop))
-    source, options, tables = pa.BufferReader(data), pa.ipc.IpcReadOptions(use_threads=False), []
+    source, tables = pa.BufferReader(data), []
     while source.tell() < len(data):
-        tables.append(pa.ipc.open_stream(source, options=options).read_all())
+        tables.append(pa.ipc.open_stream(source, options=_ONE_THREAD).read_all())
     return pa.concat_tables(tables).slice(start - extent.first_row, stop - start)
 
 

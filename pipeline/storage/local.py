@@ -56,7 +56,12 @@ class LocalStorage(Storage):
 
     def checksum(self, name: str) -> str:
         with open(self.path(name), "rb") as file:
-            return hashlib.file_digest(file, xxh3_128).hexdigest()
+            digest = hashlib.file_digest(file, xxh3_128).hexdigest()
+            if not name.startswith(WORK) and hasattr(os, "posix_fadvise"):
+                # A job reads a shard no more. The next one can have its pages, which is quicker
+                # than taking new ones, and pushes no spill out of the cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return digest
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(map(function, items))
