@@ -53,6 +53,7 @@ def read(python: str, dataset: Path) -> Round:
 def train(python: str, dataset: Path, out: Path) -> Round:
     shutil.rmtree(out, ignore_errors=True)
     options = [f"--out={out}", "--steps=60", "--log-every=1", "--token-noise=0.05", "--dropout=0.1"]
+    options += ["--optimizer=muon", "--precision=float32"]  # every release has these
     measure([python, "-P", "-m", "tokenloom", "train", dataset, *options])
     lines = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
     rate = statistics.median(line["tokens_per_second"] for line in lines[5:])

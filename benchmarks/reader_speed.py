@@ -16,12 +16,13 @@ from measuring import machine, verdict
 
 import tokenloom
 from tokenloom.pipeline.dataset import Dataset
-from tokenloom.trainer.devices.startup import import_tensorflow
+from tokenloom.trainer.devices.startup import import_tensorflow, retain_freed_memory
 
 ROW, BATCH, STEPS, TARGET = 1024, 32, 1000, 40e6
 
 
 def rate(dataset: Dataset, token_noise: float) -> float:
+    retain_freed_memory()  # as `train` does
     import_tensorflow()
     from tokenloom.trainer.data.reader import training_batches
 

@@ -67,7 +67,7 @@ def import_tensorflow(tpu: str | None = None) -> None:
         os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
     shows_notes = os.environ.setdefault(_LEVEL, "3") == "0"
     try:
-        with contextlib.nullcontext() if shows_notes else _without_notes(), _collecting_later():
+        with contextlib.nullcontext() if shows_notes else _without_notes(), _never_collected():
             importlib.import_module("tensorflow")
     except Exception as error:
         if tpu:  # with PJRT, the import itself looks for the chips
@@ -122,12 +122,16 @@ def _without_notes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collecting_later() -> Iterator[None]:
-    """Pause the garbage collector, which would spend half a second on objects that all stay."""
+def _never_collected() -> Iterator[None]:
+    """Hide what exists by the end from the garbage collector.
+
+    TensorFlow's modules all stay, and walking them again and again costs a start over a second.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
+        gc.freeze()
     finally:
         if was_enabled:
             gc.enable()
