@@ -30,7 +30,7 @@ help: ## List these targets
 
 setup: .venv/.installed ## Install tokenloom and its development tools into .venv
 
-demo: setup ## Go from raw text to a small GPT-2 that writes, in about two minutes
+demo: setup ## Go from raw text to a small GPT-2 that writes, in one to three minutes
 	$(BIN)/tokenloom run examples/quickstart.yaml
 
 test: setup ## Run the tests, but for those of the next three targets

@@ -63,11 +63,8 @@ def comparisons(peers_python: Path) -> dict[str, list[Job]]:
             Job("the usual Beam job", beam, target=8),
         ],
         "near": [ours("near"), Job("datatrove's MinHash", minhash, target=5)],
-        "large": [
-            ours("exact"),
-            Job("the floor", floor, runs=3, target=1 / 2.5),
-            Job("datatrove", datatrove, target=15),
-        ],
+        # Repeated text suits our tokenizer's cache of words, and only the floor has that too.
+        "large": [ours("exact"), Job("the floor", floor, runs=3, target=1 / 2.5)],
     }
 
 

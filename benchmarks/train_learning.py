@@ -14,8 +14,9 @@ from measuring import machine, measure, verdict
 
 import tokenloom
 from tokenloom.trainer.runs import metrics
+from tokenloom.trainer.settings import BALANCED_MUON
 
-NANOGPT, TARGET = 1.88, 1.65
+NANOGPT, TARGET = 1.88, 1.56
 RECIPE = ["--model=tiny", "--batch-size=12", "--steps=2000"]
 WATCHING = ["--eval-every=100", "--eval-rows=0", "--sample-tokens=0"]
 
@@ -52,14 +53,14 @@ def main() -> None:
         print(f"{machine()}; times are of training steps, without compiling or evaluating\n")
         print(f"| optimizer | last loss | steps to {NANOGPT} | time to {NANOGPT} | all steps |")
         print("|---|--:|--:|--:|--:|")
-        for label, chosen in (("Muon, the default", []), ("AdamW", ["--optimizer=adamw"])):
+        for label in (BALANCED_MUON, "muon", "adamw"):
             out = Path(name) / label
-            measure([*train, f"--out={out}", *RECIPE, *WATCHING, *chosen])
+            measure([*train, f"--out={out}", *RECIPE, *WATCHING, f"--optimizer={label}"])
             lines = [line for line in metrics.read(out) if "val_loss" in line]
             losses[label], seconds = lines[-1]["val_loss"], lines[-1]["seconds"]
             reached = first_reached(lines, NANOGPT)
             print(f"| {label} | {losses[label]:.3f} | {reached} | {seconds:.0f} s |", flush=True)
-    met = losses["Muon, the default"] <= TARGET
+    met = losses[BALANCED_MUON] <= TARGET
     print(f"\nTarget {TARGET} with the defaults: {verdict(met)}.")
 
 

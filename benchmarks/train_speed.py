@@ -5,9 +5,9 @@ process of its own. tokenloom runs its real loop and reader, with token noise, o
 attention kept inside documents, and does not count padding. PyTorch gets full rows from memory, its
 fused AdamW and its fused attention, and for the small model also torch.compile.
 
-The sides take turns, and a figure is the median step of all
-rounds, without the first steps of each. Memory is the peak of the whole process: for tokenloom that
-includes a sample and a checkpoint. bfloat16 is measured where the processor has it.
+The sides take turns, and a figure is the median step of all rounds, without the first steps of
+each. Memory is the peak of the whole process: for tokenloom that includes a sample and a
+checkpoint. bfloat16 is measured where the processor has it.
 """
 
 import argparse
@@ -87,6 +87,7 @@ class Figures(NamedTuple):
     rate: float
     peak_bytes: int
     input_wait: float
+    rounds: list[float]  # the rate in each
 
 
 def make_dataset(model: Model, folder: Path) -> Path:
@@ -120,7 +121,7 @@ def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
     if not model.init:  # a larger model takes minutes to compile
         commands[COMPILED] = [*theirs, "--compile"]
     lines: dict[str, list[dict[str, float]]] = {side: [] for side in commands}
-    peaks = dict.fromkeys(commands, 0)
+    peaks, timed = dict.fromkeys(commands, 0), model.timed_steps
     for side in [*commands] * model.rounds:
         cost = measure([sys.executable, *commands[side], *(f"--{k}={v}" for k, v in same.items())])
         peaks[side] = max(peaks[side], cost.peak_bytes)
@@ -133,6 +134,10 @@ def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
             statistics.median(line["tokens_per_second"] for line in lines[side]),
             peaks[side],
             statistics.mean(line.get("input_wait", 0) for line in lines[side]),
+            [
+                statistics.median(line["tokens_per_second"] for line in lines[side][at:][:timed])
+                for at in range(0, len(lines[side]), timed)
+            ],
         )
         for side in commands
     }
@@ -165,6 +170,9 @@ def judge(
         print(
             f"{work}, {name}: {ratio:.2f}× as fast. Target {target}×: {verdict(ratio >= target)}."
         )
+        if model.rounds > 1:
+            pairs = zip(ours.rounds, theirs.rounds, strict=True)
+            print("  By round:", ", ".join(f"{one / other:.2f}×" for one, other in pairs))
         if COMPILED in sides:
             lead = ours.rate / sides[COMPILED].rate
             record(bars, f"{work}, {name}", COMPILED, lead)

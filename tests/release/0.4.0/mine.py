@@ -1,0 +1,2 @@
+def is_final(text):
+    return not text.startswith("Draft")
