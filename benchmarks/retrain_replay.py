@@ -20,7 +20,8 @@ NEW_BYTES = 150_000
 RECIPE = """\
 out: out
 prepare: {inputs: [inbox], tokenizer: bytes, seq_len: 64, document: paragraph, val_fraction: 0.1}
-train: {layers: 2, heads: 2, width: 64, steps: 1500, sample_tokens: 0, eval_every: 10000}
+train: {layers: 2, heads: 2, width: 64, steps: 1500, optimizer: muon,
+        sample_tokens: 0, eval_every: 10000}
 """
 
 

@@ -3,6 +3,9 @@
 The corpus is a folder with train.jsonl and test.jsonl, which gives the scores. The recipes are
 examples/scarce.yaml for fewer steps, with and without its augmenters. All runs share one dataset
 folder under --work, so each document is rewritten once.
+
+SmolLM2-135M-Instruct takes 4.5 minutes of one core for 14 passages. Half of its answers are cut off
+at 512 tokens, and it often comments on a text instead of paraphrasing it.
 """
 
 import argparse

@@ -4,6 +4,32 @@ Each corpus is a folder with train.jsonl, test.jsonl and more.jsonl. Only train.
 anything, test.jsonl gives the scores, and more.jsonl is the further text of the last method.
 Finished runs are kept in the folder --work, so the benchmark goes on where it was stopped. Delete
 that folder after changing tokenloom.
+
+What did not help, or too little to become a setting:
+
+These trials are of one seed each, on validation text split from the training text. Differences
+under about 0.5% may be noise.
+
+- Ending on the originals alone, for the last tenth of the steps: 0.3% worse in English, and
+  2.4% in German.
+- More steps or a larger model with the same mixture learned the originals by heart. In German,
+  4,500 steps did no better than 2,000. Three times the tokens with 63% of the rows sampled, not
+  40%, gained 2 to 3%.
+- Three times the tokens, or 3 layers of width 96, in English: all within 0.5% of the first
+  recipe.
+- Averaging the weights of the last 2 to 16 checkpoints, 100 steps apart, gained at most 0.3% in
+  German. A weight decay that rises from zero gained 0.4%.
+- Sinusoids as the first position table gained 0.4% in German, and rotating each row's
+  positions cost 4%. Sampled documents of the model's own length gained 0.6%.
+- Sampled text without edited copies cost 0.9% in German, and edits without
+  `sentence_shuffle` 1.3%.
+- No originals and edits twice as strong cost 1.5 to 2% in German and Russian. Only the English,
+  at 40 kB, gained from them.
+- Misspelled copies gained 0.6% in English, and cost 0.9% in German. Token noise in their place
+  did as well or better in German and Russian.
+- A context of 128 in place of 64, at the same tokens a step: 2% worse in German.
+- Dropout of 0.1 beside the mixture, and bytes as tokens, in English.
+- `case`, and nearly so `resegment` and `crop`, each alone on 36 kB of English.
 """
 
 import argparse
@@ -125,7 +151,7 @@ def plot(results: Results, counted: dict[str, float], methods: list[str], path: 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=str(__doc__).partition("What did not help")[0])
     parser.add_argument("root", type=Path, help="the folder that holds the corpora")
     parser.add_argument("--corpora", nargs="+", choices=MORE_TEXT, default=list(MORE_TEXT))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))

@@ -38,6 +38,12 @@ listings, the serial steps that wait for the bucket are:
 - drawing the sample for `--tokenizer train:N`: 113,000 requests, 2.5 min
 - deleting the scratch and sweeping: 348,000 requests, 9 min
 - checking the shards' sizes before training: 20 requests, 3 s
+
+                                              exact dedup                near dedup
+scratch                                       1.0 TB in 347,000 files    1.4 TB in 488,000 files
+core-hours: stages, requests, transfer        17, 16, 24                 37, 23, 30
+on 64 cores, without the serial steps         54 min                     85 min
+$: workers, requests, shuffle, day's scratch  3.99, 8.58, 0.09, 0.67     6.25, 12.65, 0.16, 0.95
 """
 
 import argparse

@@ -74,6 +74,7 @@ This section is the whole public API, and later releases keep it working. Each n
 `tokenloom`. Nothing else is promised: no submodule but `tokenloom.beam`, no other attribute, and no
 wording of a message. Results are frozen, and may gain fields. The models are also Keras models,
 whose `compile`, `fit`, `evaluate` and `predict` are in the [guide](guide.md#compile-and-fit).
+`help(tokenloom.NAME)` adds an example to most of the functions.
 """
 
 
@@ -188,9 +189,10 @@ def _python() -> str:
 
 
 def _described(public: Any) -> str:
-    """The docstring, with its summary joined to the paragraph that follows."""
-    summary, *rest = (inspect.getdoc(public) or "").split("\n\n")
-    if rest and not rest[0].startswith((" ", "-")):
+    """The docstring without its example, and with its summary joined to the next paragraph."""
+    paragraphs = (inspect.getdoc(public) or "").split("\n\n")
+    summary, *rest = (one for one in paragraphs if not one.startswith(" "))
+    if rest and not rest[0].startswith("-"):
         summary = textwrap.fill(f"{summary} {rest.pop(0)}", 100, break_on_hyphens=False)
     return "\n\n".join([summary, *rest])
 

@@ -141,7 +141,7 @@ def text_dataset(
 
     `texts` may also be a column, or a table with the column "text", as from pandas or `datasets`.
     `tokenizer` and `augment` are as in `prepare`. Every epoch holds each text once and, with
-    `augment`, a new copy of it. The result has the attribute `tokenizer`:
+    `augment`, a new copy of it. The result has the attribute `tokenizer`.
 
         data = text_dataset(sentences, "train:1000", seq_len=64)
         model = GPT2(GPT2Config(data.tokenizer.vocab_size, 64, n_embd=64, n_layer=2, n_head=2))

@@ -2,6 +2,10 @@
 
 Dataflow passes those parameters and its own Beam options alike, as --NAME=VALUE and in any order.
 It then runs the job that it finds at --template_location.
+
+A launch fails while another batch job writes the dataset, or a stream with other options, and so
+does one with --update. If nothing is new, or the same stream already runs, Dataflow is handed an
+empty job, since a launch without any job would count as failed.
 """
 
 import shlex

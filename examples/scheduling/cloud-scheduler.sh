@@ -1,6 +1,12 @@
 #!/bin/sh
 # Have Cloud Scheduler launch the Flex Template at 02:00, to add what is new in gs://BUCKET/raw.
-# docs/docker.md builds the template, and docs/clusters.md says what ACCOUNT needs.
+# docs/docker.md builds the template.
+#
+# ACCOUNT is a service account that both launches and runs the job, so it needs the roles of both,
+# as docs/clusters.md lists them. Whoever runs this script needs roles/cloudscheduler.admin, and
+# roles/iam.serviceAccountUser on ACCOUNT. Without stagingLocation, Dataflow would use a bucket of
+# its own, on which ACCOUNT has no rights. Cloud Scheduler learns only whether the launch was
+# accepted, so set alerts on the Dataflow job.
 set -eu
 : "${PROJECT:?}" "${REGION:?}" "${BUCKET:?}" "${IMAGE:?}" "${ACCOUNT:?}"
 

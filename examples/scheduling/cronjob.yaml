@@ -1,9 +1,17 @@
 # One retraining cycle at 03:00, with all its state on gs://. Needs Kubernetes 1.31.
 # Name your image and bucket, then: kubectl apply --filename cronjob.yaml
+# For a GPU, use the image built with GPU=true, and add `nvidia.com/gpu: 1` to the limits.
+#
+# The ServiceAccount needs access to the bucket. Mount credentials from a Secret, and name their
+# file in GOOGLE_APPLICATION_CREDENTIALS. Or, on GKE with Workload Identity Federation, and in the
+# namespace `default`:
+#   POOL="projects/$PROJECT_NUMBER/locations/global/workloadIdentityPools/$PROJECT.svc.id.goog"
+#   gcloud storage buckets add-iam-policy-binding gs://my-bucket --role roles/storage.objectUser \
+#       --member "principal://iam.googleapis.com/$POOL/subject/ns/default/sa/tokenloom"
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: tokenloom  # docs/docker.md gives it access to the bucket
+  name: tokenloom
 ---
 apiVersion: v1
 kind: ConfigMap

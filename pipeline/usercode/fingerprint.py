@@ -1,6 +1,14 @@
 """Fingerprints of Python functions, by which a dataset or a run tells that one was edited.
 
 Datasets and runs store these digests, so what goes into one is part of the stored format.
+
+Whatever of tokenloom's a function refers to counts by its name alone, so an upgrade is no edit. A
+model counts as its class, without its size or weights. In two cases an upgrade does count as one:
+
+- Release 0.1.0 looked inside a model object, and inside all of tokenloom if it ran from a checkout.
+  What it stored for a function that refers to those no longer matches.
+- An object of the user's own subclass of a model counts with its attributes, which an upgrade of
+  tokenloom or Keras may change.
 """
 
 import ast

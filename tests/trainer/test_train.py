@@ -78,7 +78,7 @@ def test_sigterm_saves_and_the_same_command_ends_with_the_same_weights(data, ref
 
 def test_the_same_command_again_does_nothing(data, copy):
     before = contents(copy)
-    result = run(data, copy, log_every=1, warmup_steps=3, model="tiny", optimizer="muon")
+    result = run(data, copy, log_every=1, warmup_steps=3, model="tiny", optimizer="balanced-muon")
     assert (result.trained, result.step) == (False, 30)
     assert result.val_loss == logged(copy)[-1]["val_loss"]
     assert contents(copy) == before

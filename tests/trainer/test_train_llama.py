@@ -24,7 +24,7 @@ def llama(data, tmp_path_factory):
     return out
 
 
-def test_a_new_llama_learns_with_muon_and_is_stored_as_one(llama, reference):
+def test_a_new_llama_learns_with_muon_and_is_stored_as_one(llama):
     lines = untimed(llama)
     assert lines[-1]["val_loss"] < lines[0]["loss"] - 0.5
     config = locate(llama).config
@@ -39,8 +39,17 @@ def test_a_new_llama_learns_with_muon_and_is_stored_as_one(llama, reference):
             "layers.0.post_attention_layernorm",
         )
     }
-    formats = [json.loads((out / "run.json").read_text())["format"] for out in (llama, reference)]
-    assert formats == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "optimizer", "format"),
+    [("gpt2", "muon", 2), ("llama", "adamw", 3), ("gpt2", None, 4)],
+)
+def test_a_run_takes_the_oldest_format_that_holds_it(
+    data, tmp_path, architecture, optimizer, format
+):
+    run(data, tmp_path, architecture=architecture, optimizer=optimizer, steps=1, debug=True)
+    assert json.loads((tmp_path / "run.json").read_text())["format"] == format
 
 
 def test_another_architecture_is_refused_and_naming_the_same_changes_nothing(

@@ -1,4 +1,9 @@
-"""A classifier's output layer in a Hugging Face folder, where it has no bias."""
+"""A classifier's output layer in a Hugging Face folder, where it has no bias.
+
+Saving folds the bias into that layer and the final norm, which keeps the logits and changes the
+last hidden states. The config's `problem_type` follows the compiled loss, if that is one of Keras's
+cross-entropies or the mean squared error.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""Sends a job to Dataflow and waits for it, in the same command or in a later one."""
+"""Sends a job to Dataflow and waits for it, in the same command or in a later one.
+
+If Dataflow answers 404 for a minute and does not list the job as active, the job counts as ended. A
+command fails and changes nothing if it meets a running job under --dry-run or a Flex Template, or a
+job without a commit under another --runner.
+"""
 
 import dataclasses
 import os
