@@ -33,7 +33,7 @@ x-progress: &progress
 x-worker: &worker
   <<: *training
   profiles: [workers]
-  command: train /data/dataset --out /data/runs/workers ${TOKENLOOM_TRAIN:---model tiny --layers 2 --steps 750}
+  command: train /data/dataset --out /data/runs/workers ${TOKENLOOM_TRAIN:---model tiny --layers 2 --steps 1500}
   healthcheck: *progress
   restart: on-failure:3  # when one dies the other exits too, and both go on from a checkpoint
 
@@ -53,7 +53,7 @@ services:
 
   train:
     <<: *training
-    command: train /data/dataset --out /data/runs/cpu ${TOKENLOOM_TRAIN:---model tiny --layers 2 --steps 750}
+    command: train /data/dataset --out /data/runs/cpu ${TOKENLOOM_TRAIN:---model tiny --layers 2 --steps 1500}
     environment: {<<: *environment, RUN: /data/runs/cpu}
     healthcheck: *progress
 
@@ -73,7 +73,7 @@ services:
     <<: *training
     profiles: [gpu]
     build: {<<: *trainer-build, args: {GPU: "true"}}
-    command: train /data/dataset --out /data/runs/gpu ${TOKENLOOM_TRAIN:---model tiny --layers 2 --steps 750}
+    command: train /data/dataset --out /data/runs/gpu ${TOKENLOOM_TRAIN:---model tiny --layers 2 --steps 1500}
     environment: {<<: *environment, RUN: /data/runs/gpu}
     healthcheck: *progress
     shm_size: 1gb  # for NCCL
