@@ -83,7 +83,6 @@ def train(
             import_tensorflow(topology.tpu)
             from tokenloom.trainer.devices.strategy import device_kind, make_strategy
             from tokenloom.trainer.loop.loop import Loop
-            from tokenloom.trainer.loop.optimizer import suits_bfloat16
             from tokenloom.trainer.loop.step import Learner
 
             strategy = strategy or (learners and learners.strategy)
@@ -92,12 +91,7 @@ def train(
                 rows = sum(p.dataset.totals("train")["rows"] for p in run.phases[0].parts(datasets))
                 plan = for_replicas(run.plan, settings, strategy.num_replicas_in_sync, rows)
                 is_open = settings.precision == "auto" and device_kind(strategy) == "CPU"
-                # Weights that begin as exact bfloat16 numbers are rounded back to those until they
-                # have moved far, so a short run would score another model than it exports.
-                is_open &= not (
-                    isinstance(start.weights, ModelFiles) and start.weights.is_bfloat16()
-                )
-                if not team.any(not (is_open and suits_bfloat16(sizes_of(plan.config).width))):
+                if not team.any(not (is_open and _gains_by_bfloat16(start))):
                     plan = replace(plan, cpu_precision="bfloat16")
                 start = replace(start, run=run.planned(plan))
             make_learner = learners.get if learners else Learner
@@ -170,6 +164,19 @@ def _check_patience(mixture: Mixture, settings: TrainSettings) -> None:
             advice="Prepare it with a larger --val-fraction.",
             option="patience",
         )
+
+
+def _gains_by_bfloat16(start: Start) -> bool:
+    """Whether a new run on this CPU should take it.
+
+    Weights that begin as exact bfloat16 numbers are rounded back to those until they have moved
+    far, so a short run would score another model than it exports.
+    """
+    from tokenloom.trainer.loop.optimizer import suits_bfloat16
+
+    if isinstance(start.weights, ModelFiles) and start.weights.is_bfloat16():
+        return False
+    return suits_bfloat16(sizes_of(start.run.plan.config).width)
 
 
 def _as_the_chief_decided(team: Team, start: Start | None) -> Start:

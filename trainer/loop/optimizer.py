@@ -72,17 +72,19 @@ class Optimizer:
 
     def share(self, gradients: Tensors, replica: tf.Tensor, replicas: int) -> list[tf.Tensor]:
         """Do one replica's part of Muon's work. `apply` takes the sum over all replicas."""
-        return self._muon.orthogonal(self._clipped(gradients)[0], replica, replicas)
+        clipped, _ = self._clipped(gradients)
+        return self._muon.orthogonal(clipped, self._muon.next_state(clipped), replica, replicas)
 
     def apply(self, gradients: Tensors, shared: list[tf.Tensor] | None = None) -> Update:
         clipped, norm = self._clipped(gradients)
         rate = tf.cast(self._schedule(tf.convert_to_tensor(self.step)), tf.float32)
-        orthogonal = self._muon.orthogonal(clipped) if shared is None else shared
+        state = self._muon.next_state(clipped)
+        orthogonal = self._muon.orthogonal(clipped, state) if shared is None else shared
         if self.loss_scale is None:
-            self._move(clipped, orthogonal, rate)
+            self._move(clipped, state, orthogonal, rate)
             return Update(rate, norm, tf.constant(False))
         overflowed = self.loss_scale.overflowed(norm)
-        tf.cond(overflowed, lambda: None, lambda: self._move(clipped, orthogonal, rate))
+        tf.cond(overflowed, lambda: None, lambda: self._move(clipped, state, orthogonal, rate))
         return Update(rate, norm, overflowed)
 
     def _clipped(self, gradients: Tensors) -> tuple[Tensors, tf.Tensor]:
@@ -90,10 +92,14 @@ class Optimizer:
         scale = tf.minimum(self._clip_norm / norm, 1.0) if self._clip_norm else 1.0
         return {name: gradient * scale for name, gradient in gradients.items()}, norm
 
-    def _move(self, gradients: Tensors, orthogonal: list[tf.Tensor], rate: tf.Tensor) -> None:
+    def _move(
+        self, gradients: Tensors, muon_state: Tensors, orthogonal: list[tf.Tensor], rate: tf.Tensor
+    ) -> None:
+        for name, value in muon_state.items():
+            self._muon.state[name].assign(value)
         count = tf.cast(self.step.assign_add(1), tf.float32)
-        directions = self._adam.directions(gradients, count)
-        for name, direction in (directions | self._muon.directions(gradients, orthogonal)).items():
+        directions = self._adam.directions(gradients, count) | self._muon.directions(orthogonal)
+        for name, direction in directions.items():
             weight = self.weights[name]
             if name in self._decayed:
                 direction += self._weight_decay * weight
@@ -167,6 +173,7 @@ class Muon:
 
     def __init__(self, weights: Weights, maps: Mapping[str, int], balanced: bool) -> None:
         self._maps, self._balanced, self._momentum = maps, balanced, 0.9 if balanced else 0.95
+        self._shapes = {name: weight.shape for name, weight in weights.items()}
         self.state = _zeros(weights, "mean")
         # Matrices of one shape go through the iteration as one batch, which compiles once.
         groups = defaultdict(list)
@@ -179,13 +186,27 @@ class Muon:
                     self.state[f"{name}.{part}"] = tf.Variable(tf.zeros(size), trainable=False)
         self._groups = list(groups.values())
 
+    def next_state(self, gradients: Tensors) -> Tensors:
+        """Return what `state` is to hold after this step. No variable changes."""
+        values = {}
+        for name in self._shapes:
+            gradient = gradients[name]
+            seen = [("mean", gradient, self._momentum)]
+            if self._balanced:
+                squares = tf.square(gradient)
+                seen.append(("rows", tf.reduce_mean(squares, 1, keepdims=True), _KEEP_SQUARES))
+                seen.append(("columns", tf.reduce_mean(squares, 0), _KEEP_SQUARES))
+            for part, now, keep in seen:
+                values[f"{name}.{part}"] = _average(self.state[f"{name}.{part}"], now, keep)
+        return values
+
     def orthogonal(
-        self, gradients: Tensors, replica: tf.Tensor | int = 0, replicas: int = 1
+        self, gradients: Tensors, state: Tensors, replica: tf.Tensor | int = 0, replicas: int = 1
     ) -> list[tf.Tensor]:
         """Return each group's batch of matrices, with zeros for those of other replicas."""
         results = []
         for names in self._groups:
-            batch = tf.concat([self._matrices(name, gradients[name]) for name in names], 0)
+            batch = tf.concat([self._matrices(name, gradients[name], state) for name in names], 0)
             if replicas == 1:
                 results.append(orthogonalised(batch))
                 continue
@@ -196,35 +217,25 @@ class Muon:
             results.append(tf.reshape(placed, [-1, *shape])[:count])
         return results
 
-    def directions(self, gradients: Tensors, orthogonal: list[tf.Tensor]) -> Tensors:
-        """Advance the state, and give each weight its part of what `orthogonal` returned."""
+    def directions(self, orthogonal: list[tf.Tensor]) -> Tensors:
+        """Give each weight its part of what `orthogonal` returned."""
         directions = {}
         for names, batch in zip(self._groups, orthogonal, strict=True):
             scaled = batch * self.SIZE * batch.shape[2] ** 0.5
             parts = tf.split(scaled, [self._maps[name] for name in names])
             for name, part in zip(names, parts, strict=True):
                 joined = tf.concat(tf.unstack(part), 1)
-                is_turned = joined.shape != gradients[name].shape
+                is_turned = joined.shape != self._shapes[name]
                 directions[name] = tf.transpose(joined) if is_turned else joined
-                for kind, value in self._next_state(name, gradients[name]).items():
-                    self.state[f"{name}.{kind}"].assign(value)
         return directions
 
-    def _next_state(self, name: str, gradient: tf.Tensor) -> Tensors:
-        state = {"mean": _average(self.state[f"{name}.mean"], gradient, self._momentum)}
+    def _matrices(self, name: str, gradient: tf.Tensor, state: Tensors) -> tf.Tensor:
+        ahead = _average(state[f"{name}.mean"], gradient, self._momentum)
         if self._balanced:
-            for kind, axis in (("rows", 1), ("columns", 0)):
-                now = tf.reduce_mean(tf.square(gradient), axis, keepdims=kind == "rows")
-                state[kind] = _average(self.state[f"{name}.{kind}"], now, _KEEP_SQUARES)
-        return state
-
-    def _matrices(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
-        state = self._next_state(name, gradient)
-        ahead = _average(state["mean"], gradient, self._momentum)
-        if self._balanced:
+            rows, columns = state[f"{name}.rows"], state[f"{name}.columns"]
             # Either mean is that of all squares. Dividing by it keeps the product from underflow.
-            usual = tf.reduce_mean(state["rows"]) + 1e-30
-            ahead *= tf.math.rsqrt((state["rows"] / usual) * (state["columns"] / usual) + 1e-6)
+            usual = tf.reduce_mean(rows) + 1e-30
+            ahead *= tf.math.rsqrt((rows / usual) * (columns / usual) + 1e-6)
         return _as_wide_matrices(ahead, self._maps[name])
 
 
