@@ -10,6 +10,7 @@ import fcntl
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ FORMAT = 1
 FOLDER = "rewrites"
 _NAME = re.compile(rf"{FOLDER}/[0-9a-f]{{2}}/[0-9a-f]{{32}}-[0-9a-f]{{32}}\.json")
 _asking = threading.Lock()
+_HANDOVER_SECONDS = 1.0
 
 
 class Answer(NamedTuple):
@@ -69,7 +71,13 @@ def turn_to_ask(storage: Storage) -> Iterator[None]:
     os.makedirs(storage.path(WORK), exist_ok=True)
     folder = os.open(storage.path(WORK), os.O_RDONLY)
     try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            # The turn also comes when a stopped job's workers end, one after another. A request
+            # that this one began before its own end would be paid for and lost.
+            time.sleep(_HANDOVER_SECONDS)
         yield
     finally:
         os.close(folder)

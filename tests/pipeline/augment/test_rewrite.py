@@ -294,6 +294,7 @@ def test_a_stopped_job_pays_once_and_any_workers_write_the_same_bytes(
     command = [sys.executable, "-m", "tokenloom", *words, tmp_path / "a"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
         assert stuck.wait(100)
+        time.sleep(1)  # until the other worker waits for its turn, which the stop must not give it
         workers = psutil.Process(job.pid).children(recursive=True)
         job.send_signal(stop)
         job.wait(20)
