@@ -10,6 +10,7 @@ Only sums are taken before the all-reduce, so the update is the same however the
 among replicas and accumulated parts, even when some of them have no token that counts.
 """
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -215,20 +216,27 @@ class StepFunctions:
         self._strategy, self._objective, self._optimizer = strategy, objective, optimizer
         self._accumulate, self._eager = accumulate, eager
         self._on_tpu = device_kind(strategy) == "TPU"
-        # The all-reduce cannot be compiled, so the strategy gets plain functions that call these.
-        self._gradients = self._function(self._gradients_of, compiled=True)
-        self._share = self._function(self._share_of, compiled=True)
-        self._update = self._function(self._update_with, compiled=True)
         self._score = self._function(self._sums_of, compiled=True)
-        # With one replica and one part there is nothing to sum, so the whole step is one program,
-        # in which the gradients can reuse the activations' memory.
-        is_whole = strategy.num_replicas_in_sync == accumulate == 1
-        self._train = self._function(self._step, compiled=True) if is_whole else self._step
+        self._gradients, self._share = self._gradients_of, self._share_of
+        self._update, self._train = self._update_with, self._step
+        if is_whole := strategy.num_replicas_in_sync == accumulate == 1:
+            # There is nothing to sum, so the whole step is one program, in which the gradients can
+            # reuse the activations' memory.
+            self._train = self._function(self._train, compiled=True)
+        else:  # the all-reduce cannot be compiled, so it runs between these
+            self._gradients = self._function(self._gradients, compiled=True)
+            self._share = self._function(self._share, compiled=True)
+            self._update = self._function(self._update, compiled=True)
+        # On a CPU, Python can call that program itself. A graph around it would save 0.4 ms a step,
+        # but TensorFlow would go over the whole step again for each reader, for about a second.
+        self._is_direct = is_whole and device_kind(strategy) == "CPU" and not eager
 
     def training(
         self, batches: DistributedBatches, several: bool = False
     ) -> Callable[[int], StepResult]:
         """Return a function that takes a number of steps, which must be 1 without `several`."""
+        if self._is_direct and not several and self._optimizer.loss_scale is None:
+            return self._direct_training(batches)
 
         def one(handles: list[tf.Tensor]) -> StepResult:
             element, waited = _timed(lambda: batches.fetch(handles))
@@ -262,12 +270,35 @@ class StepFunctions:
 
     def validation(self, batches: DistributedBatches) -> Callable[[], Any]:
         """Return a function that scores the next batch, and gives its sums."""
+        if self._is_direct:
+            fetch, run = self._direct(self._score, batches)
+            return lambda: run(fetch(batches.handles)).numpy()[:-1]
 
         def score(batch: Batch) -> tf.Tensor:
             return _all_reduce(self._score(batch))
 
         run = self._function(lambda handles: self._on_replicas(score, batches.fetch(handles)))
         return lambda: run(batches.handles).numpy()[:-1]
+
+    def _direct_training(self, batches: DistributedBatches) -> Callable[[int], StepResult]:
+        fetch, run = self._direct(self._train, batches)
+
+        def take(_: int) -> StepResult:
+            began = time.perf_counter()
+            element, waited = fetch(batches.handles), time.perf_counter() - began
+            sums, update = run(element)
+            sums = sums.numpy().astype(np.float64)
+            return StepResult(sums[:-1], sums[-1], waited, update.rate.numpy(), update.norm.numpy())
+
+        return take
+
+    def _direct(self, function: Any, batches: DistributedBatches) -> tuple[Any, Any]:
+        """Trace the fetch of an element, and `function` of it. Traces are quicker to call."""
+        local = self._strategy.experimental_local_results
+        fetch = tf.function(lambda handles: local(batches.fetch(handles))[0], autograph=False)
+        fetch = fetch.get_concrete_function(batches.handles)
+        spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, fetch.structured_outputs)
+        return fetch, function.get_concrete_function(spec)
 
     def _until_applied(self, element: Any) -> tuple[tf.Tensor, Update]:
         """Take a step. If it overflows in float16, take it again at a smaller loss scale."""

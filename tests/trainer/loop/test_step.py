@@ -23,7 +23,7 @@ WEIGHTS = np.zeros((8, 6), np.float32)
 WEIGHTS[4, 1:], WEIGHTS[6, 3] = 1, 0.5
 
 
-def check_steps(**options):
+def check_steps(several=False, **options):
     settings = TrainSettings(**options)
     strategy = make_strategy(choose(settings), settings)
     plan = RunPlan(GPT2Config(50, 6, 8, 1, 2), 9, 8, 0.01, 0, 0.0, 0.0, 0, 0.0, "adamw")
@@ -44,7 +44,7 @@ def check_steps(**options):
         )
         return reader._endless(rows.repeat().batch(8 // context.num_replicas_in_sync, True))
 
-    take = learner.steps.training(DistributedBatches(strategy, Team(), read))
+    take = learner.steps.training(DistributedBatches(strategy, Team(), read), several)
     result = take(1)
     assert (result.sums[1], result.tokens) == (5.5, 32)
     assert result.sums[0] / 5.5 == pytest.approx(float(mean), rel=1e-5)
@@ -59,6 +59,11 @@ def check_steps(**options):
 
 def test_parts_without_weight_leave_the_mean_over_the_whole_batch():
     check_steps(accumulate=4, debug=True)
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_so_does_a_whole_step_called_from_python_or_from_a_graph(several):
+    check_steps(several)
 
 
 @pytest.mark.slow
