@@ -13,6 +13,7 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -35,6 +36,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8  # for g
 _MB = 1 << 20
 # From this many parameters on, a pool's fragments cost gigabytes, and page faults matter less.
 _LARGE_MODEL = 50_000_000
+_TRIM_SECONDS = 0.25
 
 
 def import_tensorflow(tpu: str | None = None) -> None:
@@ -157,3 +159,24 @@ def retain_freed_memory(parameters: int = 0) -> None:
         if parameters >= _LARGE_MODEL and not (has_nvidia_gpu() or on_a_tpu_vm()):
             # With a heap for each thread, the steps cannot reuse the gigabyte that compiling frees.
             mallopt(_ARENA_MAX, 1)
+
+
+@contextlib.contextmanager
+def returning_freed_memory(parameters: int) -> Iterator[None]:
+    """Give the heap's free pages back to the system while a large model's step compiles and runs.
+
+    The compiler frees about a gigabyte in small pieces, and the step's large buffers cannot use
+    those. One call both compiles and runs, so a thread does this meanwhile.
+    """
+    ended = threading.Event()
+
+    def trim() -> None:
+        while not ended.wait(_TRIM_SECONDS):
+            ctypes.CDLL(None).malloc_trim(0)
+
+    if parameters >= _LARGE_MODEL and platform.libc_ver()[0] == "glibc":
+        threading.Thread(target=trim, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

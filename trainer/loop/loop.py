@@ -23,6 +23,7 @@ from tokenloom.trainer.data import mixture
 from tokenloom.trainer.data.blocks import naming_damage
 from tokenloom.trainer.data.mixture import Mixture
 from tokenloom.trainer.data.reader import shared_out, training_batches, validation_batches
+from tokenloom.trainer.devices.startup import returning_freed_memory
 from tokenloom.trainer.devices.strategy import DistributedBatches, describe
 from tokenloom.trainer.devices.team import Team
 from tokenloom.trainer.loop.logs import Forecast, Logbook, announce
@@ -112,7 +113,8 @@ class Loop:
     def _take_first_step(self, interruption: Interruption) -> None:
         """Take the step that compiles, which would spoil the progress line's estimate of time."""
         say("Running eagerly (--debug)." if self._settings.debug else "Compiling the first step.")
-        result = self._take_steps()
+        with returning_freed_memory(self._start.run.plan.config.parameters):
+            result = self._take_steps()
         if self._settings.overwrite and self._team.any(interruption.requested):
             interruption.stop()  # the user may have just noticed that flag, and want the old run
         # Nothing is deleted until the devices, the weights and the loss have all been seen to work.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -95,3 +96,21 @@ def test_keras_that_has_started_on_another_backend_is_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     with pytest.raises(TokenloomError, match="backend is 'torch'"):
         import_tensorflow()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+def test_what_the_compiler_frees_in_pieces_goes_back_to_the_system():
+    program = """
+import time, psutil
+from tokenloom.trainer.devices import startup
+
+startup.retain_freed_memory(10**8)
+pieces = [b"x" * size for _ in range(2000) for size in (100_000, 1000)]
+del pieces[::2]  # the small ones stay, so no end of the heap is free
+resident = lambda: psutil.Process().memory_info().rss
+assert resident() > 200e6
+with startup.returning_freed_memory(10**8):
+    while resident() > 150e6:
+        time.sleep(0.05)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
