@@ -5,14 +5,13 @@ process of its own. tokenloom runs its real loop and reader, with token noise, o
 attention kept inside documents, and does not count padding. PyTorch gets full rows from memory, its
 fused AdamW and its fused attention, and for the small model also torch.compile.
 
-The sides take turns, and a figure is the median step of all rounds, without the first steps of
-each. Memory is the peak of the whole process: for tokenloom that includes a sample and a
+The sides take turns every few steps, so together they need 13 GB. A figure is the median step of
+all rounds. Memory is the peak of the whole process: for tokenloom that includes a sample and a
 checkpoint. bfloat16 is measured where the processor has it.
 """
 
 import argparse
 import json
-import shutil
 import statistics
 import sys
 import tempfile
@@ -22,28 +21,32 @@ from typing import NamedTuple
 
 import numpy as np
 import tokenizers
-from measuring import has_bfloat16, machine, measure, record, verdict
+from measuring import Training, has_bfloat16, machine, record, train_in_turns, verdict
 
 import tokenloom
 from tokenloom.trainer.model.config import sizes_of
-from tokenloom.trainer.runs import metrics
 from tokenloom.trainer.runs.locate import locate
 from tokenloom.trainer.settings import PRESETS
 
 PEER = Path(__file__).parent / "peers" / "transformers_train.py"
-UNTIMED_STEPS, MOST_INPUT_WAIT = 2, 0.01
+MOST_INPUT_WAIT = 0.01
 OURS, PLAIN, COMPILED = "tokenloom", "PyTorch", "PyTorch, compiled"
 COMPILED_TARGET = 1.2
+# tokenloom's own install has no PyTorch. Here transformers would import it to read a config.json.
+WITHOUT_TORCH = (
+    "import sys; sys.modules['torch'] = None; import tokenloom.cli.main as m; m.launch()"
+)
 
 
 class Model(NamedTuple):
     name: str  # for --only: a preset, unless there is an `init`
     vocabulary: int
     batch: int
-    timed_steps: int
+    steps: int  # of a process
     rounds: int  # processes per side and precision
     float32_target: float
     best_target: float = 1.3
+    turn: int = 3  # steps before the other side's
     init: str | None = None
     context: int = 256
     most_bytes: float | None = None  # without it, a pretrained model's limit is PyTorch's memory
@@ -62,17 +65,15 @@ class Model(NamedTuple):
 
 MODELS = {
     "train the small model": Model(
-        "small", 8192, 8, timed_steps=20, rounds=2, float32_target=2, best_target=1.8
+        "small", 8192, 8, steps=40, rounds=2, float32_target=2, best_target=1.8, turn=5
     ),
     # 8 rows is tokenloom's default. With fewer, TensorFlow's own memory counts for more.
-    "fine-tune gpt2": Model(
-        "gpt2", 50257, 8, timed_steps=3, rounds=1, float32_target=1.3, init="gpt2"
-    ),
+    "fine-tune gpt2": Model("gpt2", 50257, 8, steps=9, rounds=1, float32_target=1.3, init="gpt2"),
     "fine-tune SmolLM2-135M": Model(
         "smollm2",
         49152,
         4,  # tokenloom's default for this context
-        timed_steps=3,
+        steps=9,
         rounds=1,
         float32_target=1.3,
         init="HuggingFaceTB/SmolLM2-135M",
@@ -88,6 +89,13 @@ class Figures(NamedTuple):
     peak_bytes: int
     input_wait: float
     rounds: list[float]  # the rate in each
+
+    @classmethod
+    def of(cls, rounds: list[Training]) -> "Figures":
+        steps = [step for one in rounds for step in one.steps]
+        whole = Training(steps, max(one.peak_bytes for one in rounds))
+        wait = statistics.mean(step.get("input_wait", 0) for step in steps)
+        return cls(whole.rate, whole.peak_bytes, wait, [one.rate for one in rounds])
 
 
 def make_dataset(model: Model, folder: Path) -> Path:
@@ -111,36 +119,18 @@ def make_dataset(model: Model, folder: Path) -> Path:
 
 
 def compare(model: Model, precision: str, dataset: Path) -> dict[str, Figures]:
-    out, steps = dataset.with_name("run"), UNTIMED_STEPS + model.timed_steps
     shape = {"init": model.init} if model.init else PRESETS[model.name]._asdict()
-    same = {**shape, "batch-size": model.batch, "steps": steps, "precision": precision, "out": out}
-    ours = ["-m", "tokenloom", "train", str(dataset), "--log-every=1", "--optimizer=adamw"]
+    same = {**shape, "batch-size": model.batch, "steps": model.steps, "precision": precision}
+    ours = ["-c", WITHOUT_TORCH, "train", str(dataset), "--log-every=1", "--optimizer=adamw"]
     ours.append("--token-noise=0.05")
     theirs = [str(PEER), f"--vocabulary={model.vocabulary}", f"--context={model.context}"]
     commands = {OURS: [*ours, *model.options], PLAIN: theirs}
     if not model.init:  # a larger model takes minutes to compile
         commands[COMPILED] = [*theirs, "--compile"]
-    lines: dict[str, list[dict[str, float]]] = {side: [] for side in commands}
-    peaks, timed = dict.fromkeys(commands, 0), model.timed_steps
-    for side in [*commands] * model.rounds:
-        cost = measure([sys.executable, *commands[side], *(f"--{k}={v}" for k, v in same.items())])
-        peaks[side] = max(peaks[side], cost.peak_bytes)
-        lines[side] += map(
-            json.loads, (out / metrics.FILE).read_text().splitlines()[UNTIMED_STEPS:]
-        )
-        shutil.rmtree(out)
-    return {
-        side: Figures(
-            statistics.median(line["tokens_per_second"] for line in lines[side]),
-            peaks[side],
-            statistics.mean(line.get("input_wait", 0) for line in lines[side]),
-            [
-                statistics.median(line["tokens_per_second"] for line in lines[side][at:][:timed])
-                for at in range(0, len(lines[side]), timed)
-            ],
-        )
-        for side in commands
-    }
+    options = [f"--{name}={value}" for name, value in same.items()]
+    commands = {side: [sys.executable, *words, *options] for side, words in commands.items()}
+    rounds = [train_in_turns(commands, model.turn) for _ in range(model.rounds)]
+    return {side: Figures.of([one[side] for one in rounds]) for side in commands}
 
 
 def peak_flop_per_second(size: int = 3072) -> float:

@@ -5,7 +5,6 @@ and a figure is the median of the rounds.
 """
 
 import argparse
-import json
 import os
 import shutil
 import statistics
@@ -14,27 +13,26 @@ import tempfile
 from pathlib import Path
 
 import corpus
-from measuring import machine, measure, verdict
+from measuring import machine, measure, train_in_turns, verdict
 
 import tokenloom
 from tokenloom.trainer.devices.compile_cache import VARIABLE
-from tokenloom.trainer.runs import metrics
 from tokenloom.trainer.settings import BALANCED_MUON
 
-ROUNDS, STEPS, UNTIMED_STEPS = 3, 60, 3
+ROUNDS, STEPS, TURN = 5, 100, 10
 WARM_SHARE, MUON_SHARE = 0.5, 0.15
 
 
-def train(
-    folder: Path, cache: str, *options: str, python: str = sys.executable
-) -> tuple[float, list[float]]:
-    """Return the seconds of the whole process, and each step's tokens per second."""
+def command(folder: Path, python: str = sys.executable) -> list[str]:
+    return [python, "-P", "-m", "tokenloom", "train", str(folder / "dataset"), "--log-every=1"]
+
+
+def one_step(folder: Path, cache: str, python: str) -> float:
+    """Return the seconds of the whole process."""
     os.environ[VARIABLE], out = str(folder / cache), folder / "run"
-    words = ["train", str(folder / "dataset"), f"--out={out}", "--log-every=1", *options]
-    seconds = measure([python, "-P", "-m", "tokenloom", *words]).seconds
-    lines = (out / metrics.FILE).read_text().splitlines()
+    seconds = measure([*command(folder, python), "--steps=1", f"--out={out}"]).seconds
     shutil.rmtree(out)
-    return seconds, [json.loads(line)["tokens_per_second"] for line in lines]
+    return seconds
 
 
 def main() -> None:
@@ -51,21 +49,21 @@ def main() -> None:
         seconds: dict[str, list[float]] = {side: [] for side, python in sides.items() if python}
         for cache in map(str, range(ROUNDS)):
             for side, times in seconds.items():
-                times.append(train(folder, cache, "--steps=1", python=sides[side])[0])
+                times.append(one_step(folder, cache, sides[side]))
         median = {side: statistics.median(times) for side, times in seconds.items()}
         print("One step:", ", ".join(f"{side} {time:.1f} s" for side, time in median.items()))
         if before := median.get("release"):
             met = verdict(median["warm"] <= WARM_SHARE * before and median["cold"] <= before)
             print(f"Target: {WARM_SHARE:.0%} of the release's when warm, and no more cold: {met}.")
 
-        rates: dict[str, list[float]] = {BALANCED_MUON: [], "adamw": []}
-        quick = [f"--steps={STEPS}", "--eval-rows=1", "--sample-tokens=0"]
-        for optimizer in [*rates] * ROUNDS:
-            _, steps = train(folder, "steps", f"--optimizer={optimizer}", *quick)
-            rates[optimizer] += steps[UNTIMED_STEPS:]
-        added = statistics.median(rates["adamw"]) / statistics.median(rates[BALANCED_MUON]) - 1
+        quick = [*command(folder), f"--steps={STEPS}", "--eval-rows=1", "--sample-tokens=0"]
+        runs = {name: [*quick, f"--optimizer={name}"] for name in (BALANCED_MUON, "adamw")}
+        rounds = [train_in_turns(runs, TURN) for _ in range(ROUNDS)]
+        shares = [one["adamw"].rate / one[BALANCED_MUON].rate - 1 for one in rounds]
+        added = statistics.median(shares)
         met = verdict(added <= MUON_SHARE)
         print(f"Muon adds {added:.0%} to AdamW's step. Target {MUON_SHARE:.0%}: {met}.")
+        print("  By round:", ", ".join(f"{share:.0%}" for share in shares))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             rate = ids.numel() / (time.perf_counter() - began)
-            print(json.dumps({"tokens_per_second": rate}), file=log)
+            print(json.dumps({"tokens_per_second": rate}), file=log, flush=True)
 
 
 if __name__ == "__main__":
