@@ -37,7 +37,6 @@ def held(words, folder):
         cwd=folder,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as job:
         try:
             while not (folder / "waiting").exists():
@@ -142,7 +141,6 @@ def test_ctrl_c_cannot_reach_a_worker_that_is_starting(write_jsonl, tmp_path):
         capture_output=True,
         text=True,
         timeout=120,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert (tmp_path / "pressed").exists()
     assert job.returncode == 0 and "KeyboardInterrupt" not in job.stderr

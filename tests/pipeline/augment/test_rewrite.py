@@ -292,11 +292,7 @@ def test_a_stopped_job_pays_once_and_any_workers_write_the_same_bytes(
     words = ["prepare", text, "--tokenizer=bytes", "--val-fraction=0", "--copies=100"]
     words += ["--augment", f"{model.spec},versions=1,concurrency=1", "--out"]
     command = [sys.executable, "-m", "tokenloom", *words, tmp_path / "a"]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.DEVNULL,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `make &` ignores it
-    ) as job:
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
         assert stuck.wait(100)
         time.sleep(1)  # until the other worker waits for its turn, which the stop must not give it
         workers = psutil.Process(job.pid).children(recursive=True)

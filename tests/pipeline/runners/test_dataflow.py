@@ -294,11 +294,7 @@ def test_from_the_command_line_dry_then_interrupted_then_rejoined(cli, dataflow,
     polled = threading.Event()
     dataflow.on_poll = lambda job: polled.set()
     command = [sys.executable, "-m", "tokenloom", *words, "--", *dataflow.options]
-    with subprocess.Popen(
-        command,
-        # A shell's background job inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as launcher:
+    with subprocess.Popen(command) as launcher:
         assert polled.wait(120)
         launcher.send_signal(signal.SIGINT)
     dataflow.work_here(dataflow.jobs[0])

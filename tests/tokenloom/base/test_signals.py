@@ -1,7 +1,6 @@
 """A terminal's Ctrl-C, at the moments when a plain KeyboardInterrupt is lost or never comes."""
 
 import os
-import signal
 import subprocess
 import sys
 
@@ -32,8 +31,6 @@ def said(folder, *words):
         text=True,
         timeout=60,
         start_new_session=True,
-        # A shell's background job inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert result.returncode == 130, result.stderr
     return result.stderr.splitlines()
